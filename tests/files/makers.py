@@ -3,10 +3,8 @@
 import contextlib
 import io
 import json
-import os
 import struct
 import zipfile
-from pathlib import Path
 
 import cbor2
 import msgpack
@@ -18,7 +16,6 @@ from milepost.files.source import Source
 from milepost.format import dtypes, tree
 from milepost.state.restore import Restore
 
-BURN_SAMPLES = Path(os.environ.get("BURN_SAMPLES") or Path(__file__).parents[3] / "shared/samples/burn")
 BURN_DTYPES = {
     "float64": "F64",
     "float32": "F32",

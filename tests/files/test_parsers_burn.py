@@ -1,5 +1,7 @@
 import gzip
 import json
+import os
+from pathlib import Path
 
 import ml_dtypes
 import msgpack
@@ -7,7 +9,6 @@ import numpy as np
 import pytest
 
 from tests.files.makers import (
-    BURN_SAMPLES,
     Opened,
     burn_bpk,
     burn_json,
@@ -111,7 +112,9 @@ def test_damage_is_named(data, cause):
     assert note.startswith("looks like burn-") and cause in note
 
 
-if BURN_SAMPLES.is_dir():
+# Files that Burn itself wrote are not in this repository. BURN_SAMPLES names a folder that has them.
+if os.environ.get("BURN_SAMPLES"):
+    BURN_SAMPLES = Path(os.environ["BURN_SAMPLES"])
 
     def test_burns_own_mpk():
         data = (BURN_SAMPLES / "burn-lstm.mpk").read_bytes()

@@ -91,3 +91,8 @@ def codec_width(name: str) -> int:
     """How many bytes the codec should treat as one number."""
     size = itemsize(name) // (2 if "complex" in name else 1)
     return size if size in (2, 4, 8) else 1
+
+
+def swap_width(name: str) -> int:
+    """How many bytes to reverse at a time to change this type's byte order."""
+    return 4 if name.startswith("U") else codec_width(name)

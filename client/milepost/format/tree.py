@@ -12,6 +12,7 @@ MAX_NAMES_LENGTH = 128 << 20
 # The two kinds whose bytes live in chunks. Their detail is a map, with `index` into the tensor table.
 TENSOR = "tensor"
 BLOB = "blob"  # a long byte string: stored like a tensor, but not listed as one
+MAX_INLINE_BYTES = 4096  # a longer byte string is a blob
 
 
 class Node(NamedTuple):
@@ -48,6 +49,11 @@ def stored_nodes(item: Item, path: Path = ()) -> Iterator[tuple[Path, Node]]:
     for key, value in children(item):
         if isinstance(value, Node):
             yield from stored_nodes(value, (*path, key))
+
+
+def holds_tensors(item: Item) -> bool:
+    """Blobs count too."""
+    return any(stored_nodes(item))
 
 
 def named_nodes(tree: Item) -> Iterator[tuple[str, Path, Node]]:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from milepost.errors import DeserializeError, RecorderError
 from milepost.format.selection import Omitted, is_partial
-from milepost.format.tree import BLOB, TENSOR, Item, Node, Path, children
+from milepost.format.tree import BLOB, TENSOR, Item, Node, Path, children, holds_tensors
 from milepost.state import containers, leaves
 from milepost.state.classes import ClassFinder
 from milepost.state.frameworks import FRAMEWORKS
@@ -81,7 +81,7 @@ class Builder:
 
     def inline(self, item: Item, path: Path) -> Any:
         """A value that holds no tensors, and so need not wait for them."""
-        if _holds_tensors(item):
+        if holds_tensors(item):
             raise DeserializeError(f"the checkpoint holds a tensor as a key or set member at {where(path)}")
         return resolve(self.build(item, path))
 
@@ -233,9 +233,3 @@ def _has_flags(cls: type, bits: Any) -> bool:
         return bool(cls(bits).value == bits)
     except (TypeError, ValueError):
         return False
-
-
-def _holds_tensors(item: Item) -> bool:
-    return isinstance(item, Node) and (
-        item.kind in (TENSOR, BLOB) or any(map(_holds_tensors, item.values or ()))
-    )

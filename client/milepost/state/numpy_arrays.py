@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milepost.format import dtypes
+from milepost.format.dtype_layouts import dtype_of, layout_of, name_in_table
 from milepost.format.tree import Node
 from milepost.state.live import LiveArray
 from milepost.state.refusal import Refusal
@@ -19,11 +20,11 @@ class NumpyArray(LiveArray):
         dtype = value.dtype
         layout = _describe(dtype)
         self.value, self.shape, self.device = value, value.shape, None
-        self.dtype = layout if isinstance(layout, str) else layout.get("big_endian", f"V{dtype.itemsize}")
+        self.dtype = name_in_table(layout)
         self.detail = {"framework": "numpy"}
         if not isinstance(layout, str):
             self.detail["layout"] = layout
-        self._swap = _swap_width(dtype)
+        self._swap = 0 if dtype.isnative or dtype.fields is not None else dtypes.swap_width(self.dtype)
         self._bits = np.asarray(value).view(bits_dtype(dtype.itemsize))
         strides = None if value.flags.c_contiguous else value.strides
         self.identity = (self._bits.__array_interface__["data"][0], dtype, self.shape, strides)
@@ -95,7 +96,7 @@ def available() -> bool:
 
 
 def allocate(dtype: str, shape: tuple[int, ...], detail: dict[str, Any], device: Any) -> LiveArray:
-    array = NumpyArray(np.empty(shape, _dtype(detail.get("layout", dtype))))
+    array = NumpyArray(np.empty(shape, dtype_of(detail.get("layout", dtype))))
     if array.shape != shape or array.dtype != dtypes.name_of(dtypes.numpy_dtype(dtype)):
         raise ValueError("the layout does not fit the stored type")
     return array
@@ -122,52 +123,19 @@ def to_leaf(value: object) -> Node | None:
 def from_leaf(node: Node, native: bool) -> Any:
     match node.kind, node.detail:
         case "numpy_dtype", layout:
-            return _dtype(layout)
+            return dtype_of(layout)
         case "numpy_str", bytes(data):
             return np.str_(data.decode(errors="surrogatepass"))
         case "numpy_bytes", bytes(data):
             return np.bytes_(data)
         case "numpy_scalar", {"dtype": layout, "data": bytes(data)}:
-            return np.frombuffer(bytearray(data), _dtype(layout)).reshape(())[()]
+            return np.frombuffer(bytearray(data), dtype_of(layout)).reshape(())[()]
     raise ValueError(node.kind)
 
 
 def _describe(dtype: np.dtype[Any]) -> Any:
-    """A dtype as plain data: its stored name, or a map if that alone would not bring it back."""
-    if dtype.metadata is None and dtype.itemsize and not dtype.hasobject:
-        if dtype.subdtype is not None:
-            return {"base": _describe(dtype.subdtype[0]), "shape": list(dtype.subdtype[1])}
-        if dtype.fields is None:
-            if name := dtypes.name_of(dtype):
-                return name if dtype.isnative else {"big_endian": name}
-        elif all(len(field) == 2 for field in dtype.fields.values()):
-            fields = [[name, _describe(field[0]), field[1]] for name, field in dtype.fields.items()]
-            return {"fields": fields, "itemsize": dtype.itemsize, "aligned": dtype.isalignedstruct}
-    raise Refusal(
-        f"the NumPy dtype {dtype} has no portable form",
-        "Convert it with astype() or tolist(), or make the object that holds it a Record",
-    )
-
-
-def _dtype(layout: Any) -> np.dtype[Any]:
-    match layout:
-        case str():
-            return dtypes.numpy_dtype(layout)
-        case {"big_endian": str(name)}:
-            return dtypes.numpy_dtype(name).newbyteorder(">")
-        case {"base": base, "shape": list(shape)}:
-            return np.dtype((_dtype(base), tuple(shape)))
-        case {"fields": list(fields), "itemsize": int(itemsize), "aligned": bool(aligned)}:
-            names, layouts, offsets = map(list, zip(*fields, strict=True))
-            formats = [_dtype(each) for each in layouts]
-            spec: Any = {"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize}
-            structured: np.dtype[Any] = np.dtype(spec, align=aligned)
-            return structured
-    raise ValueError("not a dtype")
-
-
-def _swap_width(dtype: np.dtype[Any]) -> int:
-    """How many bytes to reverse at a time to make this type little-endian; 0 if it already is."""
-    if dtype.isnative or dtype.fields is not None:
-        return 0
-    return 4 if dtype.kind == "U" else dtypes.codec_width(dtypes.name_of(dtype) or "")
+    try:
+        return layout_of(dtype)
+    except ValueError as error:
+        advice = "Convert it with astype() or tolist(), or make the object that holds it a Record"
+        raise Refusal(str(error), advice) from None

@@ -8,7 +8,7 @@ import msgpack
 
 from milepost.errors import UnsupportedRecord
 from milepost.format.tensors import Snapshot
-from milepost.format.tree import MAX_DEPTH, Item, Node, Path
+from milepost.format.tree import MAX_DEPTH, MAX_INLINE_BYTES, Item, Node, Path
 from milepost.state import classes, containers, frameworks, leaves, loaders, pytrees
 from milepost.state.instances import attributes, is_rebuildable, own_dict
 from milepost.state.nodes import embed, mark_record, where
@@ -17,8 +17,6 @@ from milepost.state.record import has_state_dict, is_derived, is_record
 from milepost.state.refusal import Refusal
 from milepost.state.rng import generator_kind
 from milepost.state.table import TensorTable
-
-INLINE_BYTES = 4096
 
 # How to get the plain value out of a subclass's instance, whatever it overrides.
 _PLAIN: dict[type, Any] = {
@@ -70,7 +68,7 @@ class _Walk:
             if inline:
                 raise Refusal("a tensor cannot be a key, a set member or a container's attribute")
             return self.table.add_tensor(array)
-        if cls in (bytes, bytearray) and len(value) > INLINE_BYTES and not inline:
+        if cls in (bytes, bytearray) and len(value) > MAX_INLINE_BYTES and not inline:
             return self.table.add_blob(value)
         if cls is bytes:
             return bytes(value)

@@ -1,1 +1,1 @@
-"""Moving things between this process and the service: HTTP, retries, the cache and the spool."""
+"""Moving things between this process and the service: HTTP, retries, and the cache."""

@@ -13,6 +13,7 @@ from milepost.files.parsers.limits import MAX_ELEMENT_BYTES, checked_shape
 from milepost.files.parsers.regions import Region
 from milepost.files.parsers.table import Table
 from milepost.format import dtypes
+from milepost.format.dtype_layouts import layout_of, name_in_table
 from milepost.format.tree import Node
 
 # np.dtype() takes far more than this, and warns of some of it.
@@ -52,20 +53,10 @@ def described_dtype(description: Any) -> np.dtype[Any] | None:
     return np.dtype(spec) if fields else None
 
 
-def layout_of(dtype: np.dtype[Any]) -> Any:
-    if dtype.subdtype is not None:
-        return {"base": layout_of(dtype.subdtype[0]), "shape": list(dtype.subdtype[1])}
-    if dtype.fields is not None:
-        fields = [[name, layout_of(field[0]), field[1]] for name, field in dtype.fields.items()]
-        return {"fields": fields, "itemsize": dtype.itemsize, "aligned": False}
-    name = dtypes.name_of(dtype)
-    return name if dtype.isnative else {"big_endian": name}
-
-
 def add_array(table: Table, region: Region, dtype: np.dtype[Any], sizes: Any, fortran: bool) -> Node:
     """The array that begins the region."""
     shape, layout = checked_shape(sizes), layout_of(dtype)
-    name = layout if isinstance(layout, str) else layout.get("big_endian", f"V{dtype.itemsize}")
+    name = name_in_table(layout)
     fastest_first = shape if fortran else shape[::-1]
     steps = tuple(itertools.accumulate(fastest_first, operator.mul, initial=1))[:-1]
     found = views.strided(region, name, shape, 0, steps if fortran else steps[::-1], table.data)

@@ -12,7 +12,8 @@ from milepost.files.parsers.pickles import Call, Global
 from milepost.files.parsers.regions import Region
 from milepost.files.parsers.table import Table, dict_node
 from milepost.format import dtypes
-from milepost.format.tree import BLOB, TENSOR, Item, Node
+from milepost.format.dtype_layouts import layout_of
+from milepost.format.tree import Item, Node, holds_tensors
 
 _DICTS = {"builtins:dict": "dict", "collections:OrderedDict": "ordered_dict"}
 _NAMESPACES = {"argparse:Namespace": "namespace", "types:SimpleNamespace": "simple_namespace"}
@@ -171,7 +172,7 @@ class PickledValues:
     def _numpy(self, call: Call, depth: int) -> Item:
         match call:
             case Call("numpy:dtype") if (dtype := _dtype(call)) is not None:
-                return Node("numpy_dtype", arrays.layout_of(dtype))
+                return Node("numpy_dtype", layout_of(dtype))
             case Call(name, (spelled, content)) if name in _SCALARS:
                 dtype, data = _dtype(spelled), self._bytes(content)
                 if (
@@ -198,12 +199,6 @@ class PickledValues:
         if (dtype := _dtype(spelled)) is None or (data := self._bytes(content)) is None:
             return None
         return arrays.add_array(self.table, Region.of_bytes(data), dtype, shape, fortran)
-
-
-def holds_tensors(item: Item) -> bool:
-    return isinstance(item, Node) and (
-        item.kind in (TENSOR, BLOB) or any(map(holds_tensors, item.values or ()))
-    )
 
 
 def _by_name(item: Item) -> dict[str, Item] | None:

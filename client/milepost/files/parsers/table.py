@@ -7,9 +7,7 @@ from milepost.files.contents import Contents, Found
 from milepost.files.parsers.limits import MAX_TENSORS, Allowance, check_tree, checked_shape
 from milepost.files.parsers.regions import Region
 from milepost.files.source import Malformed
-from milepost.format.tree import BLOB, TENSOR, Item, Node
-
-_MAX_INLINE_BYTES = 4096
+from milepost.format.tree import BLOB, MAX_INLINE_BYTES, TENSOR, Item, Node
 
 
 class Table:
@@ -23,7 +21,7 @@ class Table:
         return Node(TENSOR, {"index": self._append(found), "framework": framework, **detail})
 
     def byte_string(self, region: Region, form: str = "bytes") -> Item:
-        if region.size > _MAX_INLINE_BYTES:
+        if region.size > MAX_INLINE_BYTES:
             return Node(BLOB, {"index": self._append(raw_bytes(region)), "type": form})
         self.text.spend(region.size)
         data = region.head(region.size)

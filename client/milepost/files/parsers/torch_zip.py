@@ -8,12 +8,12 @@ from milepost.files.contents import Contents
 from milepost.files.parsers import views
 from milepost.files.parsers.archive import Archive
 from milepost.files.parsers.limits import MAX_HEADER_BYTES, checked_count, checked_counts, checked_shape
-from milepost.files.parsers.pickled_values import PickledValues, holds_tensors
+from milepost.files.parsers.pickled_values import PickledValues
 from milepost.files.parsers.pickles import PERSISTENT, Call, Global, read_pickle
 from milepost.files.parsers.table import Table
 from milepost.files.source import Malformed
 from milepost.format import dtypes
-from milepost.format.tree import TENSOR, Item, Node
+from milepost.format.tree import TENSOR, Item, Node, holds_tensors
 
 _PICKLE = "data.pkl"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

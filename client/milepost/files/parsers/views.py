@@ -56,7 +56,7 @@ def strided(
 
 
 def byte_swapped(found: Found) -> Found:
-    width = 4 if found.dtype.startswith("U") else dtypes.codec_width(found.dtype)
+    width = dtypes.swap_width(found.dtype)
     if width == 1:
         return found
 
