@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from milepost import RecorderError, Retention
+from milepost import InvalidRequest, RecorderError, RemoteCheckpointRecorder, Retention, ServiceUnavailable
 from milepost.cli.main import app
 from milepost.cli.names import complete
+from milepost.transfer.config import remember_local_server
 from tests.rig import forking
 from tests.rig.process import free_ports
 
@@ -142,3 +143,38 @@ def test_an_error_is_one_line_with_an_exit_code_of_its_kind(run, service):
         result = service.cli(*arguments, env=env)
         assert (result.returncode, result.stdout, result.stderr.count("\n")) == (code, "", 1)
         assert result.stderr.startswith("milepost: ")
+
+
+def test_a_config_file_with_no_url_is_an_error_and_login_replaces_a_broken_one(service, monkeypatch):
+    for name in service.client_env():
+        monkeypatch.delenv(name)
+    remember_local_server(service.url, service.token)
+    config = Path(os.environ["MILEPOST_CONFIG_DIR"], "config.toml")
+    for text, problem in [('[default]\nurl = "x"', "has no line url"), ("url = x", "cannot read")]:
+        config.write_text(text)
+        with pytest.raises(InvalidRequest, match=problem):
+            milepost("ls")
+    milepost("login", service.url, "--token", service.token)
+    milepost("ls")
+
+
+def test_prune_does_not_fall_back_on_the_runs_rules_when_given_half_a_rule():
+    with pytest.raises(InvalidRequest, match="go with --keep-best"):
+        milepost("prune", "project/run", "--metric", "accuracy", "--mode", "max", "--yes")
+
+
+def test_sync_sends_a_save_that_a_quota_had_refused(proxy, open_run, project, monkeypatch):
+    monkeypatch.setenv("MILEPOST_RETRY_SECS", "0")
+    recorder, weights = RemoteCheckpointRecorder(open_run()), np.random.default_rng(0).random(10_000)
+    milepost("quota", project, "1kB")
+    proxy.go_down()
+    recorder.record_async(weights, step=7)
+    with pytest.raises(ServiceUnavailable):
+        recorder.run.finish()
+    proxy.mend()
+    monkeypatch.setenv("MILEPOST_RETRY_SECS", "20")
+    assert CliRunner().invoke(app, ["sync"]).exit_code == 1
+    assert [waiting["refused"] for waiting in as_json("sync", "--list")] == [1]
+    milepost("quota", project, "none")
+    assert as_json("sync") == []
+    assert (RemoteCheckpointRecorder(open_run(mode="read")).load(step=7) == weights).all()

@@ -15,6 +15,7 @@ import blake3
 import orjson
 
 from milepost.errors import IntegrityError, SpoolFull
+from milepost.files.flushing import flush
 from milepost.protocol import wire
 from milepost.protocol.references import Address
 from milepost.transfer.disk import DRAFT_SUFFIX, Disk
@@ -64,6 +65,16 @@ class Spool:
                     draft.unlink()
         return self._ownership is not None
 
+    def requeue_refused_saves(self) -> None:
+        """What made the service refuse them, such as a quota, may have been mended since."""
+        if self.adopt():
+            try:
+                for path in self.files(REFUSED):
+                    if path.stem.endswith(SAVE):
+                        path.rename(path.with_suffix(""))
+            finally:
+                self.close()
+
     def files(self, *suffixes: str) -> list[Path]:
         """In the order in which they were made."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -100,11 +111,7 @@ class Spool:
             paths, self._unsynced = self._unsynced, set()
         for path in paths:
             with contextlib.suppress(OSError):  # sent and removed meanwhile
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+                flush(path)
 
     def close(self) -> None:
         """Leave the folder to whoever comes next, or remove it if nothing is left in it."""

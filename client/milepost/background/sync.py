@@ -52,6 +52,9 @@ def send(api: Api, disk: Disk) -> Iterator[RecorderError]:
             run = link.call(Run, "GET", "")
             if run.id != origin.run_id:
                 raise RunNotFound(f"the run of that name at {api.url} is another one")
+            for spool in Spool.every(disk):
+                if spool.origin.run_id == run.id:
+                    spool.requeue_refused_saves()
             outbox = Outbox(link, run.id, run.attempt, Saver(Cache(disk), run.parent), lambda: None)
             outbox.adopt_orphans()
             outbox.start()

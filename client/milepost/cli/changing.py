@@ -88,6 +88,8 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Delete the checkpoints that no rule keeps: the rules given here, or else the run's own."""
+    if keep_best is None and (metric or mode):
+        raise InvalidRequest("--metric and --mode go with --keep-best")
     link = link_to(run)
     if keep_best is not None:
         own = link.call(Run, "GET", "").retention

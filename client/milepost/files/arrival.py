@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from milepost.errors import InvalidRequest
+from milepost.files.flushing import flush
 from milepost.format.tensors import Write
 
 
@@ -49,8 +50,7 @@ class Arrival:
     def publish(self) -> None:
         files = [name for name in self._names if not name.endswith("/")]
         for name in files:
-            with (self._drafts / name).open("rb") as file:
-                os.fsync(file.fileno())
+            flush(self._drafts / name)
         if self._is_new:
             self._drafts.rename(self._folder)
             return

@@ -31,12 +31,16 @@ class Endpoint:
 
 
 def endpoint(url: str | None = None, token: str | None = None) -> Endpoint:
-    user, local = _read(_USER_FILE), _read(_LOCAL_SERVER_FILE)
-    chosen = url or os.environ.get("MILEPOST_URL") or user.get("url")
+    url, token = url or os.environ.get("MILEPOST_URL"), token or os.environ.get("MILEPOST_TOKEN")
+    # With both given, a broken file must not stand in the way, least of all of the login that replaces it.
+    user, local = ({}, {}) if url and token else (_read(_USER_FILE), _read(_LOCAL_SERVER_FILE))
+    chosen = url or user.get("url")
+    if user and not chosen:  # the local service would be a guess, and a resume there a fresh start
+        raise InvalidRequest(f'{_config_dir() / _USER_FILE} has no line url = "..."; run `milepost login`')
     url = _clean_url(chosen or local.get("url") or DEFAULT_URL)
     # A saved token goes only to the service that it was saved for.
     saved = (found.get("token") for found in (user, local) if _same_service(found.get("url"), url))
-    token = token or os.environ.get("MILEPOST_TOKEN") or next(filter(None, saved), None)
+    token = token or next(filter(None, saved), None)
     if not token:
         raise AuthError(
             f"there is no token for {url}: set MILEPOST_URL and MILEPOST_TOKEN, "
