@@ -41,6 +41,10 @@ class Lane:
         self._stopped = True
         self._wake.set()
 
+    def is_caller(self) -> bool:
+        """Whether this is the lane's own thread, as in a future's callback."""
+        return threading.current_thread() is self._thread
+
     def parcels(self) -> list[Parcel]:
         with self._changed:
             return list(self._parcels)
@@ -52,7 +56,7 @@ class Lane:
 
     def drain(self, patience_secs: float, timeout: float | None = None) -> None:
         """Wait for the parcels queued so far. Raises the trouble once tries have failed for that long."""
-        if threading.current_thread() is self._thread:  # a future's callback; it cannot wait for itself
+        if self.is_caller():  # it cannot wait for itself
             return
         started = time.monotonic()
         with self._changed:
@@ -66,7 +70,8 @@ class Lane:
                 elif self._setbacks != setbacks:  # a try has just failed, so none is under way
                     setbacks, stuck_since = self._setbacks, stuck_since or now - self._link.api.patience_secs
                     if isinstance(self.trouble, AuthError) or now - stuck_since >= patience_secs:
-                        raise type(self.trouble)(f"{self._parcels[0].what} is not stored: {self.trouble}")
+                        message = f"{self._parcels[0].what} is not stored: {self.trouble}"
+                        raise type(self.trouble)(message, self.trouble.code)
                 if self._stopped or not self._thread.is_alive():
                     raise ServiceUnavailable(
                         f"{self._parcels[0].what} is not stored, and sending has stopped"
@@ -98,7 +103,7 @@ class Lane:
         try:
             result = parcel.send(self._link)
         except Exception as error:
-            if parcel.tried_again and (passing := _passing(error)):
+            if parcel.can_be_spooled and (passing := _passing(error)):
                 self._hold_up(passing)
                 return False
             if not isinstance(error, FileNotFoundError):

@@ -97,6 +97,8 @@ class Outbox:
         return self._admit(live, lambda copy: TaskParcel(self._spool, order.what, lambda: task(copy)))
 
     def _admit(self, live: Snapshot, wrap: Callable[[Snapshot], Parcel]) -> Future[CheckpointEntry]:
+        if self._saves.is_caller():  # it could not wait for the save whose memory it needs
+            raise InvalidRequest("record_async was called from a future's callback; save from the loop")
         with self._admitting:
             if (staging := self._staging) is None:
                 raise InvalidRequest(
@@ -168,15 +170,14 @@ class Outbox:
         self._logs.stop()
         self._saves.stop()
         self._pack()
-        full = self._spill(final=True)
+        full = _spill(self._parcels())
         for spool in (self._spool, *self._adopted):
             spool.close()
         saves, logs = self._saves.parcels(), self._logs.parcels()
         for parcel in saves:
             parcel.settle(ServiceUnavailable(f"{parcel.what} was not stored when the run was closed"))
-        if full:
-            lost = dict.fromkeys(parcel.what for parcel in saves + logs if not parcel.path)
-            return f"This is lost, because {full}: {', '.join(lost)}"
+        if lost := ", ".join(dict.fromkeys(parcel.what for parcel in saves + logs if parcel.in_memory)):
+            return f"This is lost, because {full or 'a save of several ranks cannot be spooled'}: {lost}"
         return (
             f"{len(saves)} save(s) and {len(logs)} batch(es) of telemetry wait in {self._spool.root}; "
             "the run's next process on this machine will send them, or `milepost sync`"
@@ -187,19 +188,18 @@ class Outbox:
             lane.drain(self._link.api.patience_secs, timeout)
         except RecorderError as error:
             _raise_first(lane)
-            raise (self._spill() or error) from None
+            raise (_spill(self._parcels()) or error) from None
         _raise_first(lane)
 
     def _vacate_memory(self) -> None:
-        """The save in memory makes way, to the spool; with no room there, all that is left is to wait."""
-        for parcel in self._saves.parcels():
+        """The save in memory makes way, to the spool; if it cannot go there, all that is left is to wait."""
+        saves = self._saves.parcels()
+        full = _spill(saves)
+        if any(parcel.in_memory for parcel in saves):
             try:
-                parcel.spill()
-            except SpoolFull as full:
-                try:
-                    self._saves.drain(0)
-                except RecorderError as error:
-                    raise SpoolFull(f"{error}; and {full}") from None
+                self._saves.drain(0)
+            except RecorderError as error:
+                raise (SpoolFull(f"{error}; and {full}") if full else error) from None
 
     def _deliver(
         self, link: Link, snapshot: Snapshot, order: Order, advance: Callable[[int], None] = lambda _: None
@@ -226,7 +226,7 @@ class Outbox:
                 self._logs.failures.append(RecorderError(f"telemetry was lost: {error!r}"))
 
     def _tick(self) -> None:
-        if self._warned and not self._logs.parcels() and not self._saves.parcels():
+        if self._warned and not self._parcels():
             self._warned = False
             _log.warning("milepost: all that was waiting for %s is stored", self._link.address)
         if time.monotonic() >= self._pack_at:
@@ -240,20 +240,23 @@ class Outbox:
             where = self._spool.root
             _log.warning("milepost: %s. Training goes on; what is not stored yet waits in %s", trouble, where)
         self._pack()
-        full = self._spill()
+        full = _spill(self._parcels())
         if full and not self._logs.failures and not all(parcel.path for parcel in self._logs.parcels()):
             self._logs.failures.append(full)
         self._spool.sync()
 
-    def _spill(self, final: bool = False) -> SpoolFull | None:
+    def _parcels(self) -> list[Parcel]:
         """Telemetry first: it is small, and a spooled save should not be without its history."""
-        try:
-            for parcel in self._logs.parcels() + self._saves.parcels():
-                if final or parcel.tried_again:
-                    parcel.spill()
-        except SpoolFull as full:
-            return full
-        return None
+        return self._logs.parcels() + self._saves.parcels()
+
+
+def _spill(parcels: list[Parcel]) -> SpoolFull | None:
+    try:
+        for parcel in parcels:
+            parcel.spill()
+    except SpoolFull as full:
+        return full
+    return None
 
 
 def _raise_first(lane: Lane) -> None:

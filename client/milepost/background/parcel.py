@@ -21,8 +21,8 @@ class _AlreadySent(Exception):
 
 class Parcel(abc.ABC):
     suffix: ClassVar[str]
-    # Whether it stays in its lane when the service cannot take it yet.
-    tried_again: ClassVar[bool] = True
+    # One that cannot wait in the spool does not wait in its lane either: it has a single try.
+    can_be_spooled: ClassVar[bool] = True
 
     def __init__(self, spool: Spool, what: str, path: Path | None = None) -> None:
         self.what, self.path = what, path
@@ -33,6 +33,10 @@ class Parcel(abc.ABC):
         self._spool, self._number = spool, next(_numbers)
         self._over = False
         self._spilling = threading.Lock()
+
+    @property
+    def in_memory(self) -> bool:
+        return self.path is None and not self._over
 
     @abc.abstractmethod
     def send(self, link: Link) -> Any:
@@ -51,7 +55,7 @@ class Parcel(abc.ABC):
         """Close whatever `send` left open for another try."""
 
     def spill(self) -> None:
-        """Move it to the spool. Once this returns, its memory may be reused."""
+        """Move it to the spool, if it can be. Once it is not `in_memory`, its memory may be reused."""
 
         def unless_sent(part: bytes | memoryview) -> bytes | memoryview:
             if self._over:
@@ -59,7 +63,7 @@ class Parcel(abc.ABC):
             return part
 
         with self._spilling, contextlib.suppress(_AlreadySent):
-            if self.path is None and not self._over:
+            if self.can_be_spooled and self.in_memory:
                 size, parts = self._body()
                 self.path = self._spool.write(self._number, self.suffix, size, map(unless_sent, parts))
                 self._leave_memory()

@@ -5,14 +5,13 @@ from typing import Any
 
 from milepost.background.parcel import Parcel
 from milepost.background.spool import Spool
-from milepost.errors import SpoolFull
 from milepost.transfer.link import Link
 
 
 class TaskParcel(Parcel):
     """It has one try, with patience of its own, and cannot be spooled: no rank could send it again alone."""
 
-    tried_again = False
+    can_be_spooled = False
 
     def __init__(self, spool: Spool, what: str, task: Callable[[], Any]) -> None:
         super().__init__(spool, what)
@@ -25,7 +24,7 @@ class TaskParcel(Parcel):
         pass
 
     def _body(self) -> tuple[int, Iterable[bytes | memoryview]]:
-        raise SpoolFull("a save of several ranks cannot be spooled")
+        raise NotImplementedError
 
     def _leave_memory(self) -> None:
         pass
