@@ -6,9 +6,8 @@ import json
 import pytest
 import typer
 
+from milepost import results
 from milepost.cli.main import app
-from milepost.format.diff import Diff, Distance
-from milepost.protocol import catalog, telemetry
 from milepost_server.settings import Settings
 from tests.frozen import promises
 
@@ -19,9 +18,7 @@ def test_the_public_names_and_their_arguments_are_as_released(module):
 
 
 def test_what_calls_return_has_the_fields_that_were_released():
-    kinds = [Diff, Distance, catalog.FileInfo, catalog.Run, catalog.ProjectStats, catalog.Verdict]
-    kinds += [telemetry.Analysis, telemetry.Message]
-    lines = (line for kind in kinds for line in promises.describe(kind, kind.__name__))
+    lines = (line for name in results.__all__ for line in promises.describe(getattr(results, name), name))
     promises.check("results.txt", (line for line in lines if "__init__" not in line))
 
 

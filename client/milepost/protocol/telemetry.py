@@ -58,12 +58,12 @@ class StepRecord:
         )
         self.loss = None if loss is None else capture(loss, "loss")
 
-    def to_dict(self) -> dict[str, Any]:
+    def _to_dict(self) -> dict[str, Any]:
         """The fields as JSON has them: a number that is not finite becomes a string."""
         return step_to_dict(self.step, self.grad_norm, self.grad_norm_clipped, self.loss)
 
     def to_json(self) -> str:
-        return orjson.dumps(self.to_dict()).decode()
+        return orjson.dumps(self._to_dict()).decode()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "StepRecord":
@@ -74,10 +74,10 @@ class StepRecord:
 
     def __eq__(self, other: object) -> bool:
         """By value; unlike floats, two records with NaN in the same place are equal."""
-        return self.to_dict() == other.to_dict() if isinstance(other, StepRecord) else NotImplemented
+        return self._to_dict() == other._to_dict() if isinstance(other, StepRecord) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(tuple(self.to_dict().values()))
+        return hash(tuple(self._to_dict().values()))
 
 
 @dataclass(frozen=True)
