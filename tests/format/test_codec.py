@@ -9,6 +9,8 @@ from milepost.format.codec import Base, Codec, Header, digest_of, encoded_bound
 from milepost.format.nans import holds_nan
 
 DTYPES = sorted(dtypes._NUMPY | dtypes._WIDTHS)
+# The codec sees nothing of a dtype but these two numbers.
+ONE_OF_EACH_WIDTH = {(dtypes.itemsize(name), dtypes.codec_width(name)): name for name in DTYPES}
 CODEC = Codec()
 
 
@@ -38,8 +40,8 @@ def elements(draw, itemsize):
     return np.frombuffer(b"".join(bits.to_bytes(itemsize, "little") * n for bits, n in runs), np.uint8)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@settings(max_examples=25, deadline=None, derandomize=True)
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_WIDTH.values())
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(data=st.data())
 def test_any_bits_of_any_dtype_return_alone_and_as_a_difference(dtype, data):
     raw, base = (data.draw(elements(dtypes.itemsize(dtype))) for _ in range(2))

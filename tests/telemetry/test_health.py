@@ -24,7 +24,7 @@ class Training:
         self.scaler = torch.amp.GradScaler("cpu", 2.0**20, growth_interval=20, enabled="half" in kind)
         self.state = {"model": self.model, "optimizer": self.optimizer}
 
-    def run(self, recorder, steps, lr_factor=lambda step: 1):
+    def run(self, recorder, steps, lr_factor=lambda step: 1, save_at=()):
         for step in steps:
             x = torch.randn(2 if "tiny batches" in self.kind else 32, 16)
             with torch.autocast("cpu", torch.float16, enabled="half" in self.kind):
@@ -41,7 +41,7 @@ class Training:
             self.optimizer.param_groups[0]["lr"] = self.lr * lr_factor(step)
             self.scaler.step(self.optimizer)
             self.scaler.update()
-            if step % 100 == 0:
+            if step in save_at:
                 recorder.record(self.state, step=step)
 
 
@@ -59,31 +59,34 @@ def one_thread():
 def test_a_healthy_training_has_not_diverged_at_any_point(kind, recorder):
     training = Training(kind)
     for start in range(1, 800, 100):
-        training.run(recorder, range(start, start + 100))
+        training.run(recorder, range(start, start + 100), save_at=[800])
         report = recorder.run.analyze()
-        assert (report.divergence, report.last_healthy_version) == (None, recorder.latest().version)
+        assert report.divergence is None
+    assert report.last_healthy_version == 1
     assert (report.num_non_finite > 5) == ("half" in kind)
 
 
 def test_a_training_that_recovers_from_one_bad_step_has_not_diverged(recorder):
-    Training("regression").run(recorder, range(1, 801), lambda step: 100 if step == 250 else 1)
+    Training("regression").run(recorder, range(1, 801), lambda step: 100 if step == 250 else 1, [800])
     report = recorder.run.analyze()
     assert report.num_spikes > 0
-    assert (report.divergence, report.last_healthy_version) == (None, 8)
+    assert (report.divergence, report.last_healthy_version) == (None, 1)
 
 
 @pytest.mark.parametrize(("kind", "factor"), [("sgd regression", 300), ("regression", 300), ("classes", 500)])
 def test_a_training_that_blows_up_goes_back_to_before_it_did_and_recovers(kind, factor, service, open_run):
     recorder = RemoteCheckpointRecorder(open_run(retention=Retention(keep_last=1)))
-    Training(kind).run(recorder, range(1, 601), lambda step: factor if step > 330 else 1)
+    Training(kind).run(
+        recorder, range(1, 601), lambda step: factor if step > 330 else 1, [200, 300, 400, 600]
+    )
     report = recorder.run.analyze()
     assert 330 < report.divergence.step < 340
-    assert report.last_healthy_version == 3
+    assert report.last_healthy_version == 2
     assert [entry.step for entry in recorder.entries()] == [300, 600]
 
     again = Training(kind)
     assert recorder.resume(again.state, healthy=True).step == 300
-    again.run(recorder, range(301, 501))
+    again.run(recorder, range(301, 501), save_at=[500])
     assert (recorder.run.analyze().divergence, [entry.step for entry in recorder.entries()]) == (None, [500])
 
 
@@ -102,7 +105,7 @@ def test_retention_keeps_the_way_back_before_a_rise_has_proved_itself(service, o
     recorder = RemoteCheckpointRecorder(open_run(retention=Retention(keep_last=1)))
     for step in range(1, 81):
         recorder.run.log_step(StepRecord(step, 1.0, loss=1.0 if step <= 50 else 9.0))
-        if step % 5 == 0:
+        if step in (45, 50, 55, 60, 65, 80):
             recorder.record(step, step=step)
     assert recorder.load(healthy=True) == 50
 

@@ -1,6 +1,5 @@
 import argparse
 import csv
-import gc
 import io
 import json
 import math
@@ -75,7 +74,6 @@ def test_tensors_are_logged_as_they_were_and_keep_no_graph_alive(service, open_r
     total.zero_()
     alive = weakref.ref(loss)
     del loss
-    gc.collect()
     assert alive() is None
     assert run.steps() == [StepRecord(1, 2, 1, 3)]
     assert run.metrics() == {"array": {1: 3}, "count": {1: 2**70}, "half": {1: 2}, "loss": {1: 3}}

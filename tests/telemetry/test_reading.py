@@ -1,9 +1,8 @@
 import json
 import math
+import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from milepost import InvalidRequest
 from milepost.history.points import FIELDS, to_dicts
@@ -88,21 +87,17 @@ def test_what_is_wrong_or_ambiguous_is_named_with_its_line(text, message):
         read(text)
 
 
-@settings(max_examples=500, deadline=None, derandomize=True)
-@given(st.sampled_from([form for form in FORMS.values() if isinstance(form, str)]), st.data())
-def test_a_mangled_file_is_read_or_refused_and_never_crashes(text, data):
-    at = data.draw(st.integers(0, len(text)))
-    mangled = (
-        text[:at]
-        + data.draw(st.text('{}[]",;.\n-e9 \\', max_size=3))
-        + text[at + data.draw(st.integers(0, 3)) :]
-    )
-    try:
-        records, _ = read(mangled)
-    except InvalidRequest as error:
-        assert str(error).startswith("line ")
-    else:
-        assert [record["step"] for record in records] == sorted({record["step"] for record in records})
+def test_a_mangled_file_is_read_or_refused_and_never_crashes():
+    chance = random.Random(0)
+    for text in chance.choices([form for form in FORMS.values() if isinstance(form, str)], k=2000):
+        at, junk = chance.randint(0, len(text)), chance.choices('{}[]",;.\n-e9 \\', k=chance.randint(0, 3))
+        mangled = text[:at] + "".join(junk) + text[at + chance.randint(0, 3) :]
+        try:
+            steps = [record["step"] for record in read(mangled)[0]]
+        except InvalidRequest as error:
+            assert str(error).startswith("line "), mangled
+        else:
+            assert steps == sorted(set(steps)), mangled
 
 
 def test_nothing_of_a_body_with_a_wrong_line_is_stored(service, open_run, project):

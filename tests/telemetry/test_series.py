@@ -52,14 +52,19 @@ def test_batches_in_any_order_overlapping_or_sparse_make_one_sorted_history(step
     ]
 
 
-def test_a_chart_of_a_million_steps_keeps_every_extreme_and_zooms_to_raw_points(steps):
-    norms = np.random.default_rng(0).uniform(1, 2, 1_000_000)
-    norms[[123_456, 123_457, 700_001]] = 1e4, 0.001, math.nan
+@pytest.mark.parametrize(
+    ("any_database", "count"),
+    [("sqlite-folder", 1_000_000), ("postgres-minio", 300_000)],
+    indirect=["any_database"],
+)
+def test_a_chart_of_a_long_run_keeps_every_extreme_and_zooms_to_raw_points(steps, count):
+    norms = np.random.default_rng(0).uniform(1, 2, count)
+    norms[[123_456, 123_457, 270_001]] = 1e4, 0.001, math.nan
     for start in range(0, len(norms), 100_000):
         steps.post(dict(enumerate(norms[start : start + 100_000].tolist(), start)))
     chart = steps.get("points=500")
     assert 400 < len(chart) <= 500
-    assert {(0, norms[0]), (123_456, 1e4), (123_457, 0.001), (700_001, "NaN"), (999_999, norms[-1])} <= set(
+    assert {(0, norms[0]), (123_456, 1e4), (123_457, 0.001), (270_001, "NaN"), (count - 1, norms[-1])} <= set(
         chart
     )
     assert all(norms[step] == norm for step, norm in chart if norm != "NaN")
@@ -67,13 +72,13 @@ def test_a_chart_of_a_million_steps_keeps_every_extreme_and_zooms_to_raw_points(
     assert steps.get("points=500&first_step=123400&last_step=123500") == list(
         enumerate(norms[123_400:123_501], 123_400)
     )
-    zoomed = steps.get("points=100&first_step=123457&last_step=600000")
+    zoomed = steps.get("points=100&first_step=123457&last_step=260000")
     assert (zoomed[0], zoomed[-1][0], max(norm for _, norm in zoomed) < 3) == (
         (123_457, 0.001),
-        600_000,
+        260_000,
         True,
     )
-    assert [step for step, _ in steps.get("points=2")] == [0, 999_999]
+    assert [step for step, _ in steps.get("points=2")] == [0, count - 1]
 
 
 def test_a_chart_shows_nothing_that_a_resume_has_superseded_or_overwritten(steps, open_run):
