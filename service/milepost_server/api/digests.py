@@ -1,27 +1,15 @@
 """Checks the Content-Digest of a request that has one, and puts one on each answer in JSON."""
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from milepost.protocol import digests, wire
-from milepost.protocol.catalog import Problem
+from milepost.errors import InvalidRequest
+from milepost.protocol import digests
 
 
 def guard_bodies(app: FastAPI) -> None:
     app.add_middleware(_Digests)
-    app.add_exception_handler(_Mismatch, _refuse)
-
-
-class _Mismatch(HTTPException):
-    """FastAPI would hide any other kind of error that is raised while it reads a body."""
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    detail = "the body does not match its Content-Digest"
-    problem = Problem("Unprocessable Entity", 422, detail, digests.MISMATCH)
-    return Response(wire.dumps(problem), 422, media_type="application/problem+json")
 
 
 class _Digests:
@@ -46,7 +34,7 @@ def _checking(receive: Receive, check: digests.Check) -> Receive:
         if message["type"] == "http.request":
             check.update(message.get("body", b""))
             if not message.get("more_body") and not check.passes():
-                raise _Mismatch(422)
+                raise InvalidRequest("the body does not match its Content-Digest", digests.MISMATCH)
         return message
 
     return checked

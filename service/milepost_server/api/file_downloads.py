@@ -18,13 +18,14 @@ from milepost.protocol.fields import Name
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.checkpoints import Ref
-from milepost_server.api.routing import RUN
+from milepost_server.api.routing import BINARY_SCHEMA, RUN
 from milepost_server.plain.serving import Download
 
 router = routing.router("files", streaming=True)
 
-_BINARY = {"type": "string", "format": "binary"}
-_FILE = {"content": {kind: {"schema": _BINARY} for kind in ("application/octet-stream", "application/x-tar")}}
+_FILE = {
+    "content": {kind: {"schema": BINARY_SCHEMA} for kind in ("application/octet-stream", "application/x-tar")}
+}
 _DOWNLOAD = RUN + "/checkpoints/{ref}/download"
 
 

@@ -18,7 +18,7 @@ from milepost.protocol.fields import Count, Label, Name, Seconds, Version
 from milepost.protocol.references import parse_metrics
 from milepost_server.api import bodies, routing
 from milepost_server.api.access import Caller
-from milepost_server.api.routing import RUN, answer
+from milepost_server.api.routing import BINARY_SCHEMA, RUN, answer
 from milepost_server.catalog import runs
 from milepost_server.catalog.uploads import UploadKey
 from milepost_server.monitoring.metrics import count_commit
@@ -30,9 +30,8 @@ router = routing.router("files", streaming=True)
 # Each takes some 150 MiB and several threads while it is encoded. The others wait, on disk.
 _ENCODING = anyio.CapacityLimiter(2)
 _QUERY = {"name", "step", "tag", "metrics", "metadata", "timestamp_secs", "filename", "attempt"}
-_BINARY = {"type": "string", "format": "binary"}
-_PARTS = {"type": "object", "properties": {"file": {"type": "array", "items": _BINARY}}}
-_BODY = {"application/octet-stream": {"schema": _BINARY}, "multipart/form-data": {"schema": _PARTS}}
+_PARTS = {"type": "object", "properties": {"file": {"type": "array", "items": BINARY_SCHEMA}}}
+_BODY = {"application/octet-stream": {"schema": BINARY_SCHEMA}, "multipart/form-data": {"schema": _PARTS}}
 
 
 async def _labels(

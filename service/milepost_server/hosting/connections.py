@@ -4,8 +4,7 @@ import http
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from milepost.protocol import wire
-from milepost.protocol.catalog import Problem
+from milepost_server.api import problems
 
 MAX_HEAD_BYTES = 64 << 10
 
@@ -42,10 +41,9 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, status: int, detail: str, code: str) -> None:
         if self._refused:
             return
-        self._refused, phrase = True, http.HTTPStatus(status).phrase
-        body = wire.dumps(Problem(phrase, status, detail, code))
+        self._refused, body = True, problems.document(status, code, detail)
         head = (
-            f"HTTP/1.1 {status} {phrase}\r\ncontent-type: application/problem+json\r\n"
+            f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}\r\ncontent-type: {problems.MEDIA_TYPE}\r\n"
             f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
         )
         is_busy = self.cycle is not None and not self.cycle.response_complete

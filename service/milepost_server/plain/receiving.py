@@ -1,9 +1,6 @@
 """Takes a request's body to disk: one file, or several as multipart."""
 
-import base64
-import binascii
 import contextlib
-import hashlib
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,9 +13,10 @@ from milepost.errors import InvalidRequest, ServiceUnavailable, TooLarge
 from milepost.files.gathering import Input
 from milepost.files.source import Source
 from milepost.format.members import MAX_FILES, check_names
+from milepost.protocol import digests
 from milepost_server.settings import Settings
 
-_ALGORITHMS = {"sha-256": hashlib.sha256, "sha-512": hashlib.sha512}
+_DIGEST = r"(?ai)sha-(256|512)=:[A-Za-z0-9+/=]*:"
 _MAX_HEADER_BYTES = 16 << 10
 _UNNAMED = "checkpoint.bin"
 
@@ -37,7 +35,9 @@ class Body:
     def __init__(
         self, settings: Settings, content_type: str, content_digest: str | None, filename: str | None
     ) -> None:
-        self._digests = [(_ALGORITHMS[name](), expected) for name, expected in _parse_digests(content_digest)]
+        if content_digest is not None and not re.search(_DIGEST, content_digest):
+            raise InvalidRequest("Content-Digest must be sha-256=:BASE64: or sha-512=:BASE64:")
+        self._check = digests.Check(content_digest or "")
         self._contents = blake3.blake3()
         self._starts: list[tuple[str, int]] = []
         self._settings, self._received = settings, 0
@@ -56,8 +56,7 @@ class Body:
         for part in data:
             self._received += len(part)
             check_size(self._received, self._settings)
-            for digest, _ in self._digests:
-                digest.update(part)
+            self._check.update(part)
             (self._parts.write if self._parts else self.append)(part)
 
     def begin(self, name: str) -> None:
@@ -73,8 +72,8 @@ class Body:
 
     def finish(self) -> tuple[list[Input], str]:
         """The files, and a digest of their names and bytes."""
-        if any(digest.digest() != expected for digest, expected in self._digests):
-            raise InvalidRequest("the body does not match its Content-Digest", "digest_mismatch")
+        if not self._check.passes():
+            raise InvalidRequest("the body does not match its Content-Digest", digests.MISMATCH)
         if self._parts and not self._parts.complete:
             raise InvalidRequest("the multipart body is cut short")
         if not self._starts or not (self._size or self._parts):
@@ -133,16 +132,6 @@ class _Parts:
         if re.search(rb"(?im)^content-transfer-encoding\s*(base64|quoted-printable)", headers):
             raise InvalidRequest("send each part's bytes as they are, with no Content-Transfer-Encoding")
         self._body.begin(name.replace(b"%22", b'"').decode(errors="surrogateescape"))
-
-
-def _parse_digests(header: str | None) -> list[tuple[str, bytes]]:
-    if header is None:
-        return []
-    with contextlib.suppress(binascii.Error):
-        given = re.findall(r"(?i)(sha-256|sha-512)=:([A-Za-z0-9+/=]*):", header)
-        if given:
-            return list({name.lower(): base64.b64decode(value) for name, value in given}.items())
-    raise InvalidRequest("Content-Digest must be sha-256=:BASE64: or sha-512=:BASE64:")
 
 
 @contextlib.contextmanager

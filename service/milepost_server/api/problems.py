@@ -1,0 +1,56 @@
+"""How any error becomes an RFC 9457 problem document."""
+
+import http
+import logging
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from milepost.errors import RecorderError, ServiceUnavailable
+from milepost.protocol import wire
+from milepost.protocol.catalog import Problem
+
+MEDIA_TYPE = "application/problem+json"
+KINDS = (RecorderError, RequestValidationError, HTTPException, ClientDisconnect, Exception)
+
+_CODES = {404: "no_such_route", 405: "method_not_allowed", 416: "bad_range"}
+_DETAIL_CHARACTERS = 2000
+_log = logging.getLogger(__name__)
+
+
+def document(status: int, code: str, detail: str) -> bytes:
+    detail = detail[:_DETAIL_CHARACTERS].encode(errors="backslashreplace").decode()
+    return wire.dumps(Problem(http.HTTPStatus(status).phrase, status, detail, code))
+
+
+async def answer(request: Request, error: Exception) -> Response:
+    headers: dict[str, str] = {}
+    if isinstance(error, RecorderError):
+        status, code, detail = 403 if error.code == "forbidden" else error.status, error.code, str(error)
+        if isinstance(error, ServiceUnavailable):
+            _log.warning("answering 503: %s", error)
+    elif isinstance(error, RequestValidationError):
+        status, code, detail = 422, "invalid_request", "; ".join(map(_explain, error.errors()[:5]))
+    elif isinstance(error, HTTPException):
+        status, detail = error.status_code, error.detail
+        code = _CODES.get(status, "invalid_request")
+        headers |= error.headers or {}
+        if status == 405:
+            detail = f"{request.method} is not allowed here; to upload with `curl -T`, add `-X POST`"
+    elif isinstance(error, ClientDisconnect):
+        status, code, detail = 400, "invalid_request", "the body was cut short"
+    else:
+        status, code, detail = 500, "internal_error", "the service failed; its log has the cause"
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return Response(document(status, code, detail), status, headers, MEDIA_TYPE)
+
+
+def _explain(error: Any) -> str:
+    field = ".".join(str(part)[:100] for part in error["loc"][1:]) or "the body"
+    if error["type"] == "unexpected_keyword_argument":
+        return f"{field} is not a known field"
+    return f"{field}: {error['msg'].removeprefix('Value error, ')}"
