@@ -16,25 +16,30 @@ _AT_A_TIME = 64
 # Far longer than a write can be on its way, so that none lands after its key has been forgotten.
 _SETTLE_SECS = 600
 
+_BODIES = sa.select(table.c.key, table.c.number, table.c.body).limit(_AT_A_TIME)
+_ALL_WAITING = _BODIES.where(table.c.waiting_for >= 0)
+_SOME_WAITING = _BODIES.where(table.c.waiting_for.in_([records.NO_RUN, sa.bindparam("run_id")]))
+# Waiting for a row that is being outdated could deadlock. It will be written again.
+_FREE = sa.select(table.c.key).where(table.c.key.in_(sa.bindparam("keys", expanding=True)))
+_MARK_WRITTEN = (
+    sa.update(table)
+    .where(table.c.key.in_(_FREE.with_for_update(skip_locked=True)))
+    .values(body=None, waiting_for=None)
+    .values(outdated_at=sa.case((table.c.outdated_at.is_not(None), sa.bindparam("now", type_=sa.Double))))
+)
+
 
 def flush(service: Service, run_id: int | None = None) -> None:
     """Write what waits: of one run and of the projects, or else everything. Call it before acknowledging."""
-    waiting = table.c.waiting_for
-    mine = waiting >= 0 if run_id is None else waiting.in_([records.NO_RUN, run_id])
     while True:
         with service.database.read() as sql:
-            query = sa.select(table.c.key, table.c.number, table.c.body).where(mine)
-            rows = sql.execute(query.limit(_AT_A_TIME)).all()
+            rows = sql.execute(_ALL_WAITING if run_id is None else _SOME_WAITING, {"run_id": run_id}).all()
         if not rows:
             return
         in_parallel(lambda row: service.store.put(row.key, row.body), rows)
         service.database.watermark.raise_to(max(row.number for row in rows))
         with service.database.write() as sql:
-            # Waiting for a row that is being outdated could deadlock. It will be written again.
-            free = sa.select(table.c.key).where(table.c.key.in_([row.key for row in rows]))
-            since = sa.case((table.c.outdated_at.is_not(None), time.time()))
-            written = sa.update(table).where(table.c.key.in_(free.with_for_update(skip_locked=True)))
-            sql.execute(written.values(body=None, waiting_for=None, outdated_at=since))
+            sql.execute(_MARK_WRITTEN, {"keys": [row.key for row in rows], "now": time.time()})
         if len(rows) < _AT_A_TIME:
             return
 

@@ -32,20 +32,24 @@ class Pairing:
 
     def require(self) -> None:
         """Free while all is well. While it is not, it looks again now and then, to notice a recovery."""
-        is_due = self.problem and time.monotonic() > self._checked_at + _RECHECK_SECS
-        if is_due or self._database.watermark.in_doubt:
+        has_waited = time.monotonic() > self._checked_at + _RECHECK_SECS
+        if has_waited if self.problem else self._database.watermark.in_doubt:
             self.check()
         if self.problem:
             raise ServiceUnavailable(self.problem, "needs_recovery")
 
     def check(self) -> str | None:
         self._checked_at = time.monotonic()
-        self.problem = self._find_problem()
-        # Whatever it knew before, the store has now had its say.
-        self._database.watermark.number, self._database.watermark.in_doubt = self._newest_written()[0], False
-        return self.problem
+        self.problem = problem = self._compare_identities() or self._compare_records()
+        # A request or a collection that is already under way must record nothing either.
+        self._database.watermark.in_doubt = problem is not None
+        return problem
 
-    def _find_problem(self) -> str | None:
+    def overrule(self) -> None:
+        """Let this process write records all the same, since it is the one that mends the problem."""
+        self._database.watermark.number, self._database.watermark.in_doubt = 0, False
+
+    def _compare_identities(self) -> str | None:
         with self._database.read() as sql:
             own = sql.execute(sa.select(installation)).one()
         found = self._store.get(IDENTITY_KEY)
@@ -61,27 +65,31 @@ class Pairing:
         if not own.store_claimed:
             with self._database.write() as sql:
                 sql.execute(sa.update(installation).values(store_claimed=True))
-        return self._compare_records()
+        return None
 
     def _compare_records(self) -> str | None:
         newest = [key for key, _ in self._store.listing(records.PREFIX, _NEWEST) if records.parse_key(key)]
         with self._database.read() as sql:
             known = set(sql.scalars(sa.select(_records.key).where(_records.key.in_(newest))))
+            number, own = _newest_written(sql)
         # One that has been purged since the listing is in neither place.
         doubtful = [key for key in newest if key not in known]
         unknown = [
             key for key, size in zip(doubtful, self._store.sizes(doubtful), strict=True) if size is not None
         ]
-        number, own = self._newest_written()
         is_ahead = all((parsed := records.parse_key(key)) and parsed[1] < number for key in unknown)
-        if own and is_ahead and self._store.sizes([own]) == [None] and self._newest_written()[1] == own:
-            return STORE_IS_OLDER
+        if own and is_ahead and self._store.sizes([own]) == [None]:
+            with self._database.read() as sql:
+                if _newest_written(sql)[1] == own:  # or else it has just been purged
+                    return STORE_IS_OLDER
         if unknown:
             return "the database is older than the store, as after a restore; run `milepost admin recover`"
+        # Whatever this process knew before, the store has now had its say.
+        self._database.watermark.number = number
         return None
 
-    def _newest_written(self) -> tuple[int, str | None]:
-        written = sa.select(_records.number, _records.key).where(_records.body.is_(None))
-        with self._database.read() as sql:
-            row = sql.execute(written.order_by(_records.number.desc()).limit(1)).first()
-        return (row.number, row.key) if row else (0, None)
+
+def _newest_written(sql: sa.Connection) -> tuple[int, str | None]:
+    written = sa.select(_records.number, _records.key).where(_records.body.is_(None))
+    row = sql.execute(written.order_by(_records.number.desc()).limit(1)).first()
+    return (row.number, row.key) if row else (0, None)

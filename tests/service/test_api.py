@@ -45,6 +45,18 @@ def test_lists_come_in_pages_with_nothing_missed_or_doubled(any_database, projec
         assert [[item["version"] for item in page] for page in pages] == expected
 
 
+def test_a_page_of_large_items_ends_early_and_the_next_goes_on(any_database, project, open_run):
+    large, runs = {"text": "é" * 450_000}, f"/v1/projects/{project}/runs"
+    recorder = RemoteCheckpointRecorder(open_run("0", config=large))
+    for number in range(1, 7):
+        recorder.record(number, metadata=large)
+        any_database.request("PUT", f"{runs}/{number}", json={"config": large})
+    any_database.request("POST", f"{runs}/0/messages", json=[{"text": "é" * 65_536}] * 40)
+    for path, lengths in {"": [5, 2], "/0/checkpoints": [5, 1], "/0/messages": [32, 8]}.items():
+        assert list(map(len, walk(any_database, f"{runs}{path}?limit=1000"))) == lengths
+    assert [entry.version for entry in recorder.entries()] == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_ref_names_one_entry_and_no_checkpoint_yet_has_its_own_code(any_database, project):
     def get(ref):
         return any_database.request("GET", f"/v1/projects/{project}/runs/run/checkpoints/{ref}").json()

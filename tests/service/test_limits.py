@@ -90,6 +90,17 @@ def test_a_body_past_a_limit_gets_a_short_4xx_that_names_it(service):
     assert service.request("POST", f"{RUN}/checkpoints", body=b"x" * 1000).status == 201
 
 
+def test_tags_added_one_by_one_count_toward_the_limit_too(service):
+    path, tags = f"{RUN}-tagged/checkpoints", [f"t{number:02}" for number in range(100)]
+    service.request("POST", f"{path}?tag={'&tag='.join(tags[1:])}", body=b"x")
+    assert [service.request("PUT", f"{path}/1/tags/{tag}").status for tag in ("t00", "more", "t00")] == [
+        200,
+        413,
+        200,
+    ]
+    assert service.request("GET", f"{path}/1").json()["tags"] == tags
+
+
 def test_a_document_at_the_deepest_nesting_allowed_can_still_be_listed(service):
     def nested(depth):
         return '{"a":' * depth + "1" + "}" * depth

@@ -3,6 +3,7 @@ import json
 import shutil
 import sqlite3
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,10 +17,11 @@ from milepost import (
     StepRecord,
     TooLarge,
 )
-from milepost_server.catalog import records, tables
+from milepost_server.catalog import projects, records, runs, tables
 from tests.storage.collector import EAGER, Collector, nudged, weights
 
 BIG = 400_000
+RELEASED = Path(__file__).parents[1] / "frozen/0.1.0/data/blobs"
 
 
 def admin(service, *arguments, code=0):
@@ -155,6 +157,10 @@ def test_an_old_backup_is_mended_without_reusing_a_version(
         service.restart()
     with pytest.raises(ServiceUnavailable):
         recorder.record(weights(2))  # the old database believes that these bytes are stored
+    with contextlib.closing(Collector(service, project)) as collector:
+        late = collector.replica.database  # as used by a request that was let in before the restore was seen
+        with pytest.raises(ServiceUnavailable):
+            runs.ensure(late, projects.find(late, project), "late")
     admin(service, "recover")
     wait_until_ready(service)
     assert catalogue(service, project) == before
@@ -165,6 +171,20 @@ def test_an_old_backup_is_mended_without_reusing_a_version(
     ] * 3
     assert run.steps() == [StepRecord(1, 0.5)]
     assert service.request("GET", "/v1/projects", token=token["token"]).status == 401
+
+
+def test_records_have_the_fields_of_the_first_release_whatever_becomes_of_the_columns(new_service, open_run):
+    def shapes(blobs):
+        found = set()
+        for fields in (records.unpack(path.read_bytes()) for path in (blobs / records.PREFIX).iterdir()):
+            for part in filter(None, [fields, fields.get("retention"), *fields.get("attempts", [])]):
+                found.add(frozenset(part))
+        return found
+
+    service, recorder = new_service(), RemoteCheckpointRecorder(open_run())
+    recorder.tag(recorder.record(1).version, "good")
+    assert len(shapes(RELEASED)) == 5
+    assert shapes(service.store().root) == shapes(RELEASED)
 
 
 def test_recovery_names_what_is_damaged_and_frees_nothing_that_it_cannot_account_for(

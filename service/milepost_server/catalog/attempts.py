@@ -87,10 +87,11 @@ def _redraw(sql: sa.Connection, run: RunKey, everything: dict[int, Any], current
             continue
         attempt = sa.update(attempts).filter_by(run_id=run.id, number=number)
         sql.execute(attempt.values(last_version=last_version, last_step=last_step))
-        own = sa.update(table).filter_by(run_id=run.id, attempt=number)
-        past, superseded = table.c.version > last_version, table.c.superseded_at.is_not(None)
-        sql.execute(own.where(past, ~superseded).values(superseded_at=now))
-        sql.execute(own.where(~past, superseded, ~table.c.overtaken).values(superseded_at=None))
+        own, version = sa.update(table).filter_by(run_id=run.id, attempt=number), table.c.version
+        left = (version > last_version, table.c.superseded_at.is_(None))
+        regained = (version > row.last_version, version <= last_version, ~table.c.overtaken)
+        sql.execute(own.where(*left).values(superseded_at=now))
+        sql.execute(own.where(*regained).values(superseded_at=None))
 
 
 def _describe(row: Any) -> Attempt:

@@ -1,9 +1,9 @@
 """The one transaction that turns an upload into an entry."""
 
 import dataclasses
-import math
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -13,9 +13,15 @@ from milepost.protocol.catalog import Entry, Kind
 from milepost.protocol.uploads import Commit
 from milepost_server.catalog import entries, records, runs, tables, uploads
 from milepost_server.catalog.database import Database
+from milepost_server.catalog.records import Subject
 from milepost_server.catalog.runs import RunKey
 from milepost_server.catalog.uploads import UploadKey
 from milepost_server.telemetry import series
+
+_RECEIPT = sa.select(tables.receipts).filter_by(
+    run_id=sa.bindparam("run_id"), request_id=sa.bindparam("request_id")
+)
+_CLOSE = sa.update(tables.uploads).where(tables.uploads.c.id == sa.bindparam("upload_id"))
 
 
 @dataclass(frozen=True)
@@ -35,62 +41,68 @@ def committed(database: Database, upload: UploadKey) -> Entry | None:
 
 def commit(
     database: Database, upload: UploadKey, checked_id: int, wanted: Commit, contents: Contents
-) -> Entry:
-    """`checked_id` is the upload's row as `uploads.check_complete` saw it."""
+) -> tuple[Entry, bool]:
+    """The entry, and whether retention is now due.
+
+    `checked_id` is the upload's row as `uploads.check_complete` saw it.
+    """
     run, now = upload.run, time.time()
     with database.locked(run.project.id) as sql:
         if (repeated := _receipt(sql, upload)) is not None:
-            return repeated
+            return repeated, False
         found = uploads.row(sql, upload)
         if found is None or found.id != checked_id:
             raise uploads.incomplete(f"upload {upload.request_id} has expired")
-        attempt = runs.note_write(sql, run, wanted.attempt)
-        state = runs.row(sql, run)
-        version = state.last_version + 1
+        state = runs.row(sql, run, lock=True)
+        attempt = runs.attempt_of_write(run, state, wanted.attempt)
         overtaken = wanted.inherited and _is_overtaken(sql, run, wanted)
         position = wanted.logged_step if wanted.step is None else wanted.step
-        insert = sa.insert(tables.entries).values(
-            run_id=run.id,
-            version=version,
-            attempt=attempt,
-            manifest=wanted.manifest,
-            name=wanted.name,
-            step=wanted.step,
-            position=series.last_step(sql, run) if position is None else position,
-            metrics=wanted.metrics,
-            metadata=wanted.metadata,
-            timestamp_secs=now if wanted.timestamp_secs is None else wanted.timestamp_secs,
-            stored_bytes=found.stored_bytes,
-            delta_from=wanted.delta_from,
-            created_at=now,
-            superseded_at=None if attempt == state.attempt and not overtaken else now,
-            overtaken=overtaken,
-            **vars(contents),
+        values = {
+            "version": state.last_version + 1,
+            "attempt": attempt,
+            "manifest": wanted.manifest,
+            "name": wanted.name,
+            "step": wanted.step,
+            "position": series.last_step(sql, run) if position is None else position,
+            "metrics": wanted.metrics,
+            "metadata": wanted.metadata,
+            "timestamp_secs": now if wanted.timestamp_secs is None else wanted.timestamp_secs,
+            "stored_bytes": found.stored_bytes,
+            "delta_from": wanted.delta_from,
+            "created_at": now,
+            "superseded_at": None if attempt == state.attempt and not overtaken else now,
+            "overtaken": overtaken,
+        }
+        row = entries.insert(sql, run, values | vars(contents))
+        entry = entries.as_entry(run, row, set(wanted.tags))
+        entries.add_tags(sql, run, row.id, entry.tags)
+        sql.execute(_CLOSE, {"upload_id": found.id, "entry_id": row.id, "expires_at": None})
+        is_due = not runs.retention_of(state).keeps_everything()
+        runs.update(
+            sql,
+            run,
+            last_version=row.version,
+            retention_due_at=now if is_due else None,
+            heartbeat_at=time.time() if attempt == state.attempt else state.heartbeat_at,
         )
-        row = sql.execute(insert.returning(tables.entries)).one()
-        owners = {"entry_id": row.id, "run_id": run.id}
-        if wanted.tags:
-            sql.execute(sa.insert(tables.tags), [{"tag": tag, **owners} for tag in set(wanted.tags)])
-        if ranked := [(name, value) for name, value in wanted.metrics.items() if not math.isnan(value)]:
-            sql.execute(sa.insert(tables.scores), [{"metric": m, "value": v, **owners} for m, v in ranked])
-        sql.execute(sa.update(tables.uploads).filter_by(id=found.id).values(entry_id=row.id, expires_at=None))
-        runs.update(sql, run, last_version=version, retention_due_at=now)
-        (entry,) = entries.describe(sql, run, [row])
         keep_receipt(sql, upload, entry)
-        records.note_entries(sql, run.id, [row.id])
-        return entry
+        subject = Subject(run.project.uid, state.uid, row.version)
+        records.note_commit(sql, subject, row, entry.tags, upload.request_id, upload.fingerprint)
+        return entry, is_due
 
 
 def keep_receipt(sql: sa.Connection, upload: UploadKey, entry: Entry) -> None:
-    owners = {"run_id": upload.run.id, "request_id": upload.request_id}
-    receipt = dataclasses.replace(entry, metadata={})
-    sql.execute(sa.insert(tables.receipts).values(fingerprint=upload.fingerprint, entry=receipt, **owners))
+    receipt = {"fingerprint": upload.fingerprint, "entry": dataclasses.replace(entry, metadata={})}
+    sql.execute(sa.insert(tables.receipts), receipt | _owners(upload))
+
+
+def _owners(upload: UploadKey) -> dict[str, Any]:
+    return {"run_id": upload.run.id, "request_id": upload.request_id}
 
 
 def _receipt(sql: sa.Connection, upload: UploadKey) -> Entry | None:
     """The upload's entry as it is now or, if it has been deleted, as it was."""
-    mine = sa.select(tables.receipts).filter_by(run_id=upload.run.id, request_id=upload.request_id)
-    if (receipt := sql.execute(mine).first()) is None:
+    if (receipt := sql.execute(_RECEIPT, _owners(upload)).first()) is None:
         return None
     entry = wire.parse(Entry, receipt.entry)
     if receipt.fingerprint != upload.fingerprint:

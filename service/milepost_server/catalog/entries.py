@@ -1,13 +1,14 @@
-"""Finding, listing, tagging and deleting entries."""
+"""Finding, listing, adding, tagging and deleting entries."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from milepost.errors import CheckpointNotFound, Conflict, InvalidRequest
+from milepost.errors import CheckpointNotFound, Conflict, InvalidRequest, TooLarge
 from milepost.protocol.catalog import Entry, Page, Selector
 from milepost_server.catalog import health, objects, records, runs, uploads
 from milepost_server.catalog.database import Database, insert_new
@@ -15,6 +16,11 @@ from milepost_server.catalog.paging import page
 from milepost_server.catalog.runs import RunKey
 from milepost_server.catalog.tables import entries, scores, tags
 from milepost_server.catalog.tables import uploads as uploads_table
+
+MAX_TAGS = 100
+
+_INSERT = sa.insert(entries).returning(entries)
+_TAGS = sa.select(tags.c.entry_id, tags.c.tag).where(tags.c.entry_id.in_(sa.bindparam("ids", expanding=True)))
 
 
 def find(sql: sa.Connection, run: RunKey, selector: Selector) -> Any:
@@ -60,38 +66,55 @@ def listing(
 ) -> Page[Entry]:
     with database.read() as sql:
         query = _matching(sql, run, selector).where(*_in_history(selector))
-        rows, following = page(sql, query, entries.c.version, cursor, limit, newest_first)
+        bulky = (entries.c.metadata, entries.c.metrics)
+        rows, following = page(sql, query, entries.c.version, cursor, limit, newest_first, bulky)
         return Page(describe(sql, run, rows), following)
 
 
 def describe(sql: sa.Connection, run: RunKey, rows: Sequence[Any]) -> list[Entry]:
     tags_of = defaultdict(list)
-    for tagged in sql.execute(sa.select(tags).where(tags.c.entry_id.in_([row.id for row in rows]))):
-        tags_of[tagged.entry_id].append(tagged.tag)
+    for entry_id, name in sql.execute(_TAGS, {"ids": [row.id for row in rows]}):
+        tags_of[entry_id].append(name)
     damaged = objects.damaged_entries(sql, run.project)
-    return [
-        Entry(
-            version=row.version,
-            run=str(run),
-            kind=row.kind,
-            timestamp_secs=row.timestamp_secs,
-            full_bytes=row.full_bytes,
-            tags=sorted(tags_of[row.id]),
-            delta_from=row.delta_from,
-            name=row.name,
-            step=row.step,
-            metrics={metric: float(value) for metric, value in row.metrics.items()},
-            metadata=row.metadata,
-            attempt=row.attempt,
-            stored_bytes=row.stored_bytes,
-            num_tensors=row.num_tensors,
-            has_nan=row.has_nan,
-            damaged=row.id in damaged,
-            superseded=row.superseded_at is not None,
-            created_at=row.created_at,
+    return [as_entry(run, row, tags_of[row.id], row.id in damaged) for row in rows]
+
+
+def as_entry(run: RunKey, row: Any, names: Collection[str], damaged: bool = False) -> Entry:
+    return Entry(
+        version=row.version,
+        run=str(run),
+        kind=row.kind,
+        timestamp_secs=row.timestamp_secs,
+        full_bytes=row.full_bytes,
+        tags=sorted(names),
+        delta_from=row.delta_from,
+        name=row.name,
+        step=row.step,
+        metrics=_metrics(row),
+        metadata=row.metadata,
+        attempt=row.attempt,
+        stored_bytes=row.stored_bytes,
+        num_tensors=row.num_tensors,
+        has_nan=row.has_nan,
+        damaged=damaged,
+        superseded=row.superseded_at is not None,
+        created_at=row.created_at,
+    )
+
+
+def insert(sql: sa.Connection, run: RunKey, values: Mapping[str, Any]) -> Any:
+    """An entry with its scores. Returns its row."""
+    row = sql.execute(_INSERT, {"run_id": run.id, **values}).one()
+    if ranked := [{"metric": m, "value": v} for m, v in _metrics(row).items() if not math.isnan(v)]:
+        sql.execute(sa.insert(scores), [{"entry_id": row.id, "run_id": run.id, **each} for each in ranked])
+    return row
+
+
+def add_tags(sql: sa.Connection, run: RunKey, entry_id: int, names: Collection[str]) -> None:
+    if names:
+        sql.execute(
+            insert_new(sql, tags), [{"entry_id": entry_id, "run_id": run.id, "tag": n} for n in names]
         )
-        for row in rows
-    ]
 
 
 def tag(database: Database, run: RunKey, version: int, name: str, move: bool) -> Entry:
@@ -103,9 +126,12 @@ def tag(database: Database, run: RunKey, version: int, name: str, move: bool) ->
                 sql.scalars(sa.delete(tags).filter_by(run_id=run.id, tag=name).returning(tags.c.entry_id))
             )
             runs.update(sql, run, retention_due_at=time.time())
-        sql.execute(insert_new(sql, tags).values(entry_id=found.id, run_id=run.id, tag=name))
+        add_tags(sql, run, found.id, [name])
+        (entry,) = describe(sql, run, [found])
+        if len(entry.tags) > MAX_TAGS:
+            raise TooLarge(f"{run}@{version} has {MAX_TAGS} tags, which is all that it may have")
         records.note_entries(sql, run.id, changed)
-        return describe(sql, run, [found])[0]
+        return entry
 
 
 def untag(database: Database, run: RunKey, version: int, name: str) -> Entry:
@@ -143,6 +169,11 @@ def erase(sql: sa.Connection, ids: Collection[int]) -> Sequence[int]:
     """`remove`, with no word to the store. Returns their versions."""
     uploads.release(sql, uploads_table.c.entry_id.in_(ids))
     return sql.scalars(sa.delete(entries).where(entries.c.id.in_(ids)).returning(entries.c.version)).all()
+
+
+def _metrics(row: Any) -> dict[str, float]:
+    """JSON holds those that are not finite as text."""
+    return {metric: float(value) for metric, value in row.metrics.items()}
 
 
 def _matching(sql: sa.Connection, run: RunKey, selector: Selector) -> sa.Select[Any]:

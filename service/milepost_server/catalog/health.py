@@ -1,11 +1,14 @@
-"""Which checkpoints are safe to go back to."""
+"""Which checkpoints are safe to go back to, and which are damaged."""
 
 import sqlalchemy as sa
 
 from milepost.history import divergence
 from milepost_server.catalog import objects
+from milepost_server.catalog.database import Database
+from milepost_server.catalog.paging import batches
+from milepost_server.catalog.projects import ProjectKey
 from milepost_server.catalog.runs import RunKey
-from milepost_server.catalog.tables import entries
+from milepost_server.catalog.tables import entries, runs
 from milepost_server.telemetry import series
 
 
@@ -29,3 +32,15 @@ def last_healthy_version(sql: sa.Connection, run: RunKey, diverged_step: int | N
     healthy = history.where(*conditions(sql, run, diverged_step))
     version: int | None = sql.scalar(healthy.order_by(entries.c.version.desc()).limit(1))
     return version
+
+
+def damaged_checkpoints(database: Database, project: ProjectKey) -> list[str]:
+    """Each as `project/run@version`."""
+    named = sa.select(runs.c.name, entries.c.version).join_from(entries, runs).where(runs.c.name.is_not(None))
+    with database.read() as sql:
+        found = [
+            row
+            for ids in batches(list(objects.damaged_entries(sql, project)))
+            for row in sql.execute(named.where(entries.c.id.in_(ids)))
+        ]
+    return [f"{project.name}/{name}@{version}" for name, version in sorted(found)]

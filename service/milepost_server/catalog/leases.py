@@ -1,11 +1,12 @@
 """Leases: how a running load keeps its chunks from collection."""
 
+import contextlib
 import secrets
 import time
 
 import sqlalchemy as sa
 
-from milepost.errors import NotFound
+from milepost.errors import NotFound, RecorderError
 from milepost.protocol.catalog import Lease, Selector
 from milepost_server.catalog import entries
 from milepost_server.catalog.database import Database
@@ -38,3 +39,21 @@ def renew(database: Database, project: ProjectKey, uid: str, lease_secs: float) 
 def end(database: Database, project: ProjectKey, uid: str) -> None:
     with database.write() as sql:
         sql.execute(sa.delete(leases).filter_by(uid=uid, project_id=project.id))
+
+
+class Held:
+    """The lease of a read that the service does itself."""
+
+    def __init__(self, database: Database, run: RunKey, selector: Selector, lease_secs: float) -> None:
+        self._database, self._project = database, run.project
+        self.lease, self._renewed = take(database, run, selector, lease_secs), time.monotonic()
+
+    def renew_if_due(self) -> None:
+        if time.monotonic() - self._renewed > self.lease.lease_secs / 4:
+            self._renewed = time.monotonic()
+            with contextlib.suppress(RecorderError):  # if chunks are then gone, reading them fails
+                renew(self._database, self._project, self.lease.id, self.lease.lease_secs)
+
+    def close(self) -> None:
+        with contextlib.suppress(RecorderError):  # then it runs out
+            end(self._database, self._project, self.lease.id)

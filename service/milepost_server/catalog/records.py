@@ -8,7 +8,7 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import blake3
@@ -40,6 +40,21 @@ _TOP = 10**15 - 1
 _KEY = re.compile(rf"{PREFIX}(\d{{15}})-([0-9a-f]+)-([0-9a-f]*)-(\d{{1,19}})-[0-9a-f]+", re.ASCII)
 # Every other column is a field of the stored format, and must keep its name there if it is ever renamed.
 _LOCAL_COLUMNS = {"id", "project_id", "run_id", "used_bytes", "retention_due_at", "superseded_at"}
+
+_HIGHEST = sa.select(sa.func.max(records.c.number))
+# `+ 0` keeps the planner from the index on that column, where nearly all rows are alike.
+_OUTDATE = sa.update(records).where(
+    records.c.subject.in_(sa.bindparam("subjects", expanding=True)), (records.c.outdated_at + 0).is_(None)
+)
+# Versions that follow one another are all equally far ahead of their rank.
+_RANKED = (
+    sa.select(entries.c.version, sa.func.row_number().over(order_by=entries.c.version).label("rank"))
+    .where(entries.c.run_id == sa.bindparam("run_id"))
+    .subquery()
+)
+_VERSION_RANGES = sa.select(sa.func.min(_RANKED.c.version), sa.func.max(_RANKED.c.version)).group_by(
+    _RANKED.c.version - _RANKED.c.rank
+)
 
 
 class Subject(NamedTuple):
@@ -80,9 +95,17 @@ def note_run(sql: sa.Connection, run_id: int) -> None:
     """With the versions that it has. Any other, up to its last, has been deleted."""
     row = sql.execute(sa.select(runs).filter_by(id=run_id)).one()
     starts = sql.execute(sa.select(attempts).filter_by(run_id=run_id).order_by(attempts.c.number))
-    versions = sql.scalars(sa.select(entries.c.version).filter_by(run_id=run_id).order_by(entries.c.version))
-    fields = _fields(row) | {"attempts": list(map(_fields, starts)), "versions": _ranges(versions)}
+    versions = sorted(map(tuple, sql.execute(_VERSION_RANGES, {"run_id": run_id})))
+    fields = _fields(row) | {"attempts": list(map(_fields, starts)), "versions": versions}
     _queue(sql, run_id, {_subject(sql, run_id): None if row.name is None else fields})
+
+
+def note_commit(
+    sql: sa.Connection, subject: Subject, row: Any, names: list[str], request_id: str, fingerprint: str | None
+) -> None:
+    """What `note_entries` would look up, a commit has at hand."""
+    more = {"request_id": request_id, "fingerprint": fingerprint, "tags": names}
+    _queue(sql, row.run_id, {subject: _fields(row) | more})
 
 
 def note_entries(sql: sa.Connection, run_id: int, ids: Collection[int]) -> None:
@@ -116,7 +139,7 @@ def _queue(sql: sa.Connection, run_id: int, described: Mapping[Subject, dict[str
         return
     mark = watermark(sql)
     written = mark.number  # read first: it may rise while the query runs
-    number = sql.scalar(sa.select(sa.func.max(records.c.number))) or 0
+    number = sql.scalar(_HIGHEST) or 0
     if number < written or mark.in_doubt:
         mark.in_doubt = True
         raise ServiceUnavailable("the database may have lost changes, and is being checked against the store")
@@ -137,24 +160,12 @@ def _queue(sql: sa.Connection, run_id: int, described: Mapping[Subject, dict[str
 
 
 def _outdate(sql: sa.Connection, subjects: Collection[Subject]) -> None:
-    # `+ 0` keeps the planner from the index on that column, where nearly all rows are alike.
-    earlier = records.c.subject.in_(map(str, subjects)), (records.c.outdated_at + 0).is_(None)
-    sql.execute(sa.update(records).where(*earlier).values(outdated_at=time.time()))
+    sql.execute(_OUTDATE, {"subjects": list(map(str, subjects)), "outdated_at": time.time()})
 
 
 def _subject(sql: sa.Connection, run_id: int) -> Subject:
     owners = sa.select(projects.c.uid, runs.c.uid).join_from(runs, projects).where(runs.c.id == run_id)
     return Subject(*sql.execute(owners).one())
-
-
-def _ranges(versions: Iterable[int]) -> list[list[int]]:
-    ranges: list[list[int]] = []
-    for version in versions:
-        if ranges and ranges[-1][1] == version - 1:
-            ranges[-1][1] = version
-        else:
-            ranges.append([version, version])
-    return ranges
 
 
 def _fields(row: Any) -> dict[str, Any]:

@@ -61,11 +61,13 @@ def enforce(database: Database, run: RunKey) -> int:
     return sum(not verdict.keep for verdict in prune(database, run, Prune()))
 
 
-def is_quick(database: Database, run: RunKey) -> bool:
+def is_quick(database: Database, run: RunKey, last_version: int) -> bool:
     """Judging reads every entry. With many, collection does it, so that a commit's cost stays flat."""
+    if last_version <= MAX_BATCH:
+        return True
     with database.read() as sql:
         later = sa.select(tables.entries.c.version).filter_by(run_id=run.id).offset(MAX_BATCH).limit(1)
-        return not runs.retention_of(runs.row(sql, run)).keeps_everything() and sql.scalar(later) is None
+        return sql.scalar(later) is None
 
 
 def due(database: Database, project: ProjectKey) -> list[RunKey]:

@@ -36,6 +36,10 @@ _FIND = (
     .join_from(runs, projects)
     .where(projects.c.name == sa.bindparam("project"), runs.c.name == sa.bindparam("run"))
 )
+# Nearly every request runs these, and building a statement costs more than running it.
+_ROW = sa.select(runs).where(runs.c.id == sa.bindparam("id"), runs.c.name == sa.bindparam("name"))
+_LOCKED_ROW = _ROW.with_for_update(key_share=True)
+_UPDATE = sa.update(runs).where(runs.c.id == sa.bindparam("run_id"))
 
 
 def find(database: Database, address: Address) -> RunKey:
@@ -48,29 +52,40 @@ def find(database: Database, address: Address) -> RunKey:
 
 def row(sql: sa.Connection, run: RunKey, lock: bool = False) -> Any:
     """The run as it is now; it may have been deleted since it was found."""
-    query = sa.select(runs).filter_by(id=run.id, name=run.name)
-    found = sql.execute(query.with_for_update(key_share=True) if lock else query).first()
+    found = sql.execute(_LOCKED_ROW if lock else _ROW, {"id": run.id, "name": run.name}).first()
     if found is None:
         raise RunNotFound(f"there is no run {run}")
     return found
 
 
 def update(sql: sa.Connection, run: RunKey, **values: Any) -> None:
-    sql.execute(sa.update(runs).filter_by(id=run.id).values(values))
+    sql.execute(_UPDATE, {"run_id": run.id, **values})
 
 
 def retention_of(found: Any) -> Retention:
     return wire.parse(Retention, found.retention)
 
 
-def note_write(sql: sa.Connection, run: RunKey, claimed: int | None) -> int:
-    """Lock the run for a write, and return the write's attempt: the one it names, or else the current one."""
-    current: int = row(sql, run, lock=True).attempt
+def state_of(found: Any, lease_secs: float) -> RunState:
+    silent = found.state == "running" and time.time() - found.heartbeat_at > lease_secs
+    state: RunState = "lost" if silent else found.state
+    return state
+
+
+def attempt_of_write(run: RunKey, found: Any, claimed: int | None) -> int:
+    """The attempt that a write names, or else the current one."""
+    current: int = found.attempt
     if claimed is not None and claimed > current:
         raise Conflict(f"{run} has no attempt {claimed}; it may have been deleted and made anew")
-    if claimed in (None, current):
-        update(sql, run, heartbeat_at=time.time())  # for jobs that use the plain API and send no beats
     return claimed or current
+
+
+def note_write(sql: sa.Connection, run: RunKey, claimed: int | None) -> int:
+    """Lock the run for a write, and return the write's attempt."""
+    found = row(sql, run, lock=True)
+    if (attempt := attempt_of_write(run, found, claimed)) == found.attempt:
+        update(sql, run, heartbeat_at=time.time())  # for jobs that use the plain API and send no beats
+    return attempt
 
 
 def waiting_forks(sql: sa.Connection, run: RunKey) -> dict[int, str]:
@@ -161,7 +176,7 @@ def listing(
 ) -> Page[Run]:
     query = sa.select(runs).where(runs.c.project_id == project.id, runs.c.name.is_not(None))
     with database.read() as sql:
-        rows, following = page(sql, query, runs.c.name, cursor, limit)
+        rows, following = page(sql, query, runs.c.name, cursor, limit, bulky=(runs.c.config, runs.c.reason))
     return Page([_describe(found, project, lease_secs) for found in rows], following)
 
 
@@ -204,13 +219,11 @@ def _is_news(found: Any, values: dict[str, Any]) -> bool:
 
 
 def _describe(found: Any, project: ProjectKey, lease_secs: float) -> Run:
-    silent = found.state == "running" and time.time() - found.heartbeat_at > lease_secs
-    state: RunState = "lost" if silent else found.state
     return Run(
         id=found.uid,
         project=project.name,
         name=found.name,
-        state=state,
+        state=state_of(found, lease_secs),
         reason=found.reason,
         attempt=found.attempt,
         config=found.config,

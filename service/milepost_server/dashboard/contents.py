@@ -2,11 +2,10 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from milepost.errors import RecorderError, ServiceUnavailable
+from milepost.errors import ServiceUnavailable
 from milepost.format import diff, reader
 from milepost.format.manifest import StoredTensor
 from milepost.format.tensors import Write
@@ -65,19 +64,13 @@ def _tensor(name: str, tensor: StoredTensor) -> dict[str, Any]:
 @contextlib.contextmanager
 def _opened(service: Service, run: RunKey, version: int) -> Iterator[diff.Side]:
     """Under a lease, so that a checkpoint deleted meanwhile does not look damaged."""
-    secs, source = service.settings.lease_secs, StoredChunks(service, run.project)
-    lease, renewed = leases.take(service.database, run, Selector(version=version), secs), time.monotonic()
+    source = StoredChunks(service, run.project)
+    held = leases.Held(service.database, run, Selector(version=version), service.settings.lease_secs)
 
     def read(sinks: Mapping[int, Write]) -> None:
-        nonlocal renewed
-        if time.monotonic() - renewed > secs / 4:
-            renewed = time.monotonic()
-            leases.renew(service.database, run.project, lease.id, secs)
+        held.renew_if_due()
         reader.read(manifest, reader.into_tensors(manifest, sinks), source, reader.NoCache(), lambda _: None)
 
-    try:
-        manifest = reader.read_manifest(source, lease.manifest)
+    with contextlib.closing(held):
+        manifest = reader.read_manifest(source, held.lease.manifest)
         yield manifest, read
-    finally:
-        with contextlib.suppress(RecorderError):  # then it runs out
-            leases.end(service.database, run.project, lease.id)

@@ -1,6 +1,6 @@
 """The rows of the lists of projects and runs, in a fixed number of queries however many there are."""
 
-import time
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ from milepost.history import points
 from milepost.protocol import wire
 from milepost_server.catalog.database import Database
 from milepost_server.catalog.projects import ProjectKey
+from milepost_server.catalog.runs import state_of
 from milepost_server.catalog.tables import attempts, blocks, entries, holds, objects, projects, runs, uploads
-from milepost_server.telemetry.series import STEPS
+from milepost_server.telemetry.series import REACH, STEPS
 
 # Where a run's loss may be, the better place last: a series, its rows, and the column in them.
 _LOSSES = (("loss", points.METRIC_ROW, 0), (STEPS, points.STEP_ROW, points.LOSS))
@@ -19,19 +20,20 @@ _TAIL_POINTS = 128
 
 
 def of_projects(database: Database, only: str | None, lease_secs: float) -> list[dict[str, Any]]:
-    query = (
-        sa.select(
-            projects.c.name,
-            sa.func.count(runs.c.id),
-            sa.func.count(runs.c.id).filter(_state(lease_secs) == "running"),
-            sa.func.max(runs.c.heartbeat_at),
-        )
-        .outerjoin(runs, (runs.c.project_id == projects.c.id) & runs.c.name.is_not(None))
-        .group_by(projects.c.name)
-    )
+    reached = [] if only is None else [projects.c.name == only]
+    living = (runs.c.project_id == projects.c.id) & runs.c.name.is_not(None)
+    totals = sa.select(projects.c.name, sa.func.count(runs.c.id), sa.func.max(runs.c.heartbeat_at))
+    unended = sa.select(projects.c.name, runs.c.state, runs.c.heartbeat_at).join(runs, living)
     with database.read() as sql:
-        rows = sql.execute(query if only is None else query.where(projects.c.name == only))
-        return [dict(zip(("name", "runs", "running", "heartbeat_at"), row, strict=True)) for row in rows]
+        rows = sql.execute(totals.outerjoin(runs, living).where(*reached).group_by(projects.c.name)).all()
+        states = Counter(
+            (row.name, state_of(row, lease_secs))
+            for row in sql.execute(unended.where(*reached, runs.c.state == "running"))
+        )
+    return [
+        {"name": name, "runs": count, "running": states[name, "running"], "heartbeat_at": heartbeat_at}
+        for name, count, heartbeat_at in rows
+    ]
 
 
 def of_runs(database: Database, project: ProjectKey, lease_secs: float) -> list[dict[str, Any]]:
@@ -46,7 +48,7 @@ def of_runs(database: Database, project: ProjectKey, lease_secs: float) -> list[
         .subquery()
     )
     query = (
-        sa.select(runs.c.id, runs.c.name, _state(lease_secs).label("state"), runs.c.heartbeat_at)
+        sa.select(runs.c.id, runs.c.name, runs.c.state, runs.c.heartbeat_at)
         .add_columns(totals.c.logical_bytes, totals.c.version, entries.c.step, entries.c.created_at)
         .outerjoin(totals, totals.c.run_id == runs.c.id)
         .outerjoin(entries, (entries.c.run_id == runs.c.id) & (entries.c.version == totals.c.version))
@@ -57,7 +59,7 @@ def of_runs(database: Database, project: ProjectKey, lease_secs: float) -> list[
     return [
         {
             "name": row.name,
-            "state": row.state,
+            "state": state_of(row, lease_secs),
             "heartbeat_at": row.heartbeat_at,
             "step": steps.get(row.id, row.step),
             "loss": losses.get(row.id),
@@ -97,22 +99,14 @@ def _living(project: ProjectKey) -> sa.Select[Any]:
     return sa.select(own.c.id).where(own.c.project_id == project.id, own.c.name.is_not(None))
 
 
-def _state(lease_secs: float) -> sa.ColumnElement[str]:
-    silent = (runs.c.state == "running") & (runs.c.heartbeat_at < time.time() - lease_secs)
-    return sa.case((silent, "lost"), else_=runs.c.state)
-
-
 def _in_history(table: sa.FromClause) -> sa.ColumnElement[bool]:
     own = (table.c.run_id == attempts.c.run_id) & (table.c.attempt == attempts.c.number)
     return own & (table.c.first_step <= attempts.c.last_step)
 
 
 def _last_steps(sql: sa.Connection, project: ProjectKey) -> dict[int, int]:
-    reach = sa.case(
-        (blocks.c.last_step > attempts.c.last_step, attempts.c.last_step), else_=blocks.c.last_step
-    )
     query = (
-        sa.select(attempts.c.run_id, sa.func.max(reach))
+        sa.select(attempts.c.run_id, sa.func.max(REACH))
         .join(blocks, _in_history(blocks))
         .where(attempts.c.run_id.in_(_living(project)))
         .group_by(attempts.c.run_id)

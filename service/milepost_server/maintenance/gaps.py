@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from milepost.errors import IntegrityError
 from milepost.format import reader
-from milepost.format.codec import Header
+from milepost.format.codec import HEADER_BYTES, Header
 from milepost_server.catalog import objects, quotas, tables, uploads
 from milepost_server.catalog.database import insert_new
 from milepost_server.catalog.projects import ProjectKey
@@ -28,6 +28,15 @@ def chunks_named(service: Service, project: ProjectKey, manifest: str) -> set[st
         listed = reader.read_manifest(StoredChunks(service, project), manifest).chunks
         return {manifest, *(chunk.digest for chunk in listed)}
     return {manifest, UNLISTED}
+
+
+def header_of(service: Service, key: str, digest: str, size: int) -> Header | None:
+    """None unless the object begins as one of that digest should."""
+    head = service.store.get(key, min(size, HEADER_BYTES))
+    with contextlib.suppress(IntegrityError):
+        if (header := Header.parse(np.frombuffer(head or b"", np.uint8))).digest == digest:
+            return header
+    return None
 
 
 def mark_absent(sql: sa.Connection, project: ProjectKey, digests: Collection[str]) -> None:
@@ -51,8 +60,8 @@ def _adopt(service: Service, project: ProjectKey) -> None:
         rows = sql.execute(absent.where(_objects.damaged_at > 0)).all()
     for row in rows:
         for key, size in service.store.listing(objects.key_of(project, row.digest, "")):
-            with contextlib.suppress(IntegrityError):
-                base = Header.parse(np.frombuffer(service.store.get(key) or b"", np.uint8)).base
+            if header := header_of(service, key, row.digest, size):
+                base = header.base
                 with service.database.locked(project.id) as sql:
                     # A key that the table has is a condemned one, or one still on its way.
                     own = {"project_id": project.id, "digest": row.digest, "suffix": key.rpartition("/")[2]}

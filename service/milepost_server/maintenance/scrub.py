@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +13,9 @@ from milepost.errors import IntegrityError
 from milepost.protocol.fields import MAX_BATCH
 from milepost_server import mirror
 from milepost_server.blobs.store import in_parallel
-from milepost_server.catalog import objects, projects, records, tables
+from milepost_server.catalog import health, objects, projects, records, tables
 from milepost_server.catalog.database import insert_new
+from milepost_server.catalog.paging import batches, page
 from milepost_server.catalog.projects import ProjectKey
 from milepost_server.catalog.records import Subject
 from milepost_server.chunks import StoredChunks
@@ -42,12 +43,14 @@ def scrub(service: Service, only: str | None, quick: bool) -> Scrubbed:
     went_back = service.pairing.problem == STORE_IS_OLDER
     if only or not went_back:
         service.pairing.require()
+    else:
+        service.pairing.overrule()
     total = Scrubbed()
     wanted = [projects.find(service.database, only)] if only else projects.every(service.database)
     for project in wanted:
         gaps.fill(service, project)
         _scrub_chunks(service, project, quick, total)
-        total.checkpoints_hit += damaged_checkpoints(service, project)
+        total.checkpoints_hit += health.damaged_checkpoints(service.database, project)
     if went_back:
         _outdate_strays(service)
     for project in wanted:
@@ -69,20 +72,9 @@ def _outdate_strays(service: Service) -> None:
     rows = [
         {"key": key, "subject": str(at), "number": n, "outdated_at": time.time()} for key, (at, n) in listed
     ]
-    for start in range(0, len(rows), MAX_BATCH):
+    for batch in batches(rows):
         with service.database.write() as sql:
-            sql.execute(insert_new(sql, tables.records), rows[start : start + MAX_BATCH])
-
-
-def damaged_checkpoints(service: Service, project: ProjectKey) -> list[str]:
-    with service.database.read() as sql:
-        ids, found = sorted(objects.damaged_entries(sql, project)), list[Any]()
-        named = sa.select(_runs.name, _entries.version).join_from(tables.entries, tables.runs)
-        for start in range(0, len(ids), MAX_BATCH):
-            found += sql.execute(
-                named.where(_entries.id.in_(ids[start : start + MAX_BATCH]), _runs.name != "")
-            )
-    return [f"{project.name}/{name}@{version}" for name, version in sorted(found)]
+            sql.execute(insert_new(sql, tables.records), batch)
 
 
 def _scrub_chunks(service: Service, project: ProjectKey, quick: bool, total: Scrubbed) -> None:
@@ -146,12 +138,11 @@ def _note_again(sql: sa.Connection, project: ProjectKey, subject: Subject) -> bo
     return True
 
 
-def _pages(service: Service, query: sa.Select[Any], key: sa.Column[Any]) -> Iterator[list[Any]]:
-    following = query
+def _pages(service: Service, query: sa.Select[Any], key: sa.Column[Any]) -> Iterator[Sequence[Any]]:
+    cursor = None
     while True:
         with service.database.read() as sql:
-            rows = list(sql.execute(following.order_by(key).limit(MAX_BATCH)))
-        if not rows:
-            return
+            rows, cursor = page(sql, query, key, cursor, MAX_BATCH)
         yield rows
-        following = query.where(key > rows[-1]._mapping[key])
+        if cursor is None:
+            return

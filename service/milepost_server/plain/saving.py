@@ -13,11 +13,11 @@ from milepost.format.manifest import detail_of
 from milepost.format.ports import Encoded
 from milepost.format.workers import Buffer
 from milepost.protocol.catalog import EntryDetail, Labels, Selector
-from milepost.protocol.fields import MAX_BATCH
 from milepost.protocol.references import parse_checkpoint
 from milepost.protocol.uploads import Commit, Holdings, NewObject, Offer
 from milepost_server import ingest
 from milepost_server.catalog import entries, objects, runs, uploads
+from milepost_server.catalog.paging import batches
 from milepost_server.catalog.runs import RunKey
 from milepost_server.catalog.uploads import UploadKey
 from milepost_server.chunks import StoredChunks
@@ -101,8 +101,8 @@ class _Bases:
         chunks = [chunk for baseline in self.baselines for chunk in baseline.chunks.values()]
         digests = list({digest for chunk in chunks for digest in (chunk.base, chunk.digest)})
         self._usable: set[str] = set()
-        for start in range(0, len(digests), MAX_BATCH):
-            found = objects.locate(service.database, run.project, digests[start : start + MAX_BATCH])
+        for batch in batches(digests):
+            found = objects.locate(service.database, run.project, batch)
             self._usable.update(digest for digest in found if objects.can_be_base(found, digest))
 
     def has(self, digest: str) -> bool:

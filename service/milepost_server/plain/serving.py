@@ -1,12 +1,9 @@
 """A checkpoint being downloaded as one stream of bytes."""
 
-import contextlib
-import time
 from collections.abc import Generator, Sequence
 
 import blake3
 
-from milepost.errors import RecorderError
 from milepost.files import layout
 from milepost.format import reader
 from milepost.protocol.catalog import Selector
@@ -24,11 +21,11 @@ class Download:
     def __init__(
         self, service: Service, run: RunKey, selector: Selector, keys: Sequence[str] | None, file: str | None
     ) -> None:
-        self._service, self._run = service, run
-        self._lease = leases.take(service.database, run, selector, service.settings.lease_secs)
-        self.entry, self._source = self._lease.entry, StoredChunks(service, run.project)
+        self._held = leases.Held(service.database, run, selector, service.settings.lease_secs)
+        lease = self._held.lease
+        self.entry, self._source = lease.entry, StoredChunks(service, run.project)
         try:
-            self._manifest = reader.read_manifest(self._source, self._lease.manifest)
+            self._manifest = reader.read_manifest(self._source, lease.manifest)
             stem = f"{run.name}-{self.entry.version}"
             layouts = layout.files_of(self._manifest, stem, keys)
             self.is_tar = file is None and keys is None and self.entry.kind == "folder"
@@ -40,23 +37,18 @@ class Download:
             self.close()
             raise
         # From where each byte comes, so that it also changes if a later release lays the bytes out anew.
-        tag = blake3.blake3(self._lease.manifest.encode())
+        tag = blake3.blake3(lease.manifest.encode())
         for segment in self.layout.segments:
             tag.update(segment if isinstance(segment, bytes) else repr(segment).encode())
         self.etag = f'"{tag.hexdigest(16)}"'
 
     def read(self, start: int, stop: int) -> Generator[bytes, None, None]:
-        lease_secs, renewed = self._lease.lease_secs, time.monotonic()
         for window in layout.stream(
             self.layout, self._manifest, reader.ChunkReader(self._source), start, stop
         ):
             for at in range(0, len(window), _PART_BYTES):
-                if time.monotonic() - renewed > lease_secs / 4:
-                    renewed = time.monotonic()
-                    with contextlib.suppress(RecorderError):  # if chunks are then gone, reading them fails
-                        leases.renew(self._service.database, self._run.project, self._lease.id, lease_secs)
+                self._held.renew_if_due()
                 yield bytes(memoryview(window)[at : at + _PART_BYTES])
 
     def close(self) -> None:
-        with contextlib.suppress(RecorderError):  # then it runs out
-            leases.end(self._service.database, self._run.project, self._lease.id)
+        self._held.close()

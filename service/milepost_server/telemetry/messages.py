@@ -35,7 +35,6 @@ def write(database: Database, run: RunKey, attempt: int | None, batch: Sequence[
 def listing(database: Database, run: RunKey, cursor: int | None, limit: int) -> Page[Message]:
     """Those of every attempt: why an earlier one failed stays worth reading."""
     with database.read() as sql:
-        rows, following = page(
-            sql, sa.select(messages).filter_by(run_id=run.id), messages.c.id, cursor, limit
-        )
+        query = sa.select(messages).filter_by(run_id=run.id)
+        rows, following = page(sql, query, messages.c.id, cursor, limit, bulky=[messages.c.text])
     return Page([Message(row.text, row.level, row.timestamp_secs, row.attempt) for row in rows], following)

@@ -23,6 +23,9 @@ from milepost_server.catalog.tables import attempts, blocks
 STEPS = ""
 MAX_METRICS = 50_000
 
+# The last step of a block that is in the run's history.
+REACH = sa.case((blocks.c.last_step > attempts.c.last_step, attempts.c.last_step), else_=blocks.c.last_step)
+
 _BLOCK_POINTS = 1024
 # About how many extremes a block offers a chart, at the least.
 _EXTREMES_PER_BLOCK = 4
@@ -96,10 +99,7 @@ def read_thinned(database: Database, run: RunKey, name: str, view: View, limit: 
 
 def last_step(sql: sa.Connection, run: RunKey) -> int | None:
     """How far the history reaches, in any series."""
-    reach = sa.case(
-        (blocks.c.last_step > attempts.c.last_step, attempts.c.last_step), else_=blocks.c.last_step
-    )
-    query = sa.select(sa.func.max(reach)).select_from(_BLOCKS)
+    query = sa.select(sa.func.max(REACH)).select_from(_BLOCKS)
     step: int | None = sql.scalar(
         query.where(blocks.c.run_id == run.id, blocks.c.first_step <= attempts.c.last_step)
     )

@@ -13,12 +13,12 @@ import numpy as np
 import sqlalchemy as sa
 
 from milepost.errors import IntegrityError
-from milepost.format.codec import HEADER_BYTES, Bytes, Header
+from milepost.format.codec import Bytes
 from milepost.format.reader import ChunkReader
 from milepost.format.workers import Buffer
-from milepost.protocol.fields import MAX_BATCH
 from milepost_server.blobs.store import Store, in_parallel
 from milepost_server.catalog import objects, tables
+from milepost_server.catalog.paging import batches
 from milepost_server.catalog.projects import ProjectKey
 from milepost_server.maintenance import gaps
 from milepost_server.service import Service
@@ -43,12 +43,9 @@ def take(service: Service, project: ProjectKey) -> None:
     def examine(item: _Found) -> _Found:
         if (before := known.get((item.digest, item.suffix))) and before.size == item.size:
             return before
-        head = service.store.get(
-            objects.key_of(project, item.digest, item.suffix), min(item.size, HEADER_BYTES)
-        )
-        with contextlib.suppress(IntegrityError):
-            if (header := Header.parse(np.frombuffer(head or b"", np.uint8))).digest == item.digest:
-                return dataclasses.replace(item, base=header.base)
+        key = objects.key_of(project, item.digest, item.suffix)
+        if header := gaps.header_of(service, key, item.digest, item.size):
+            return dataclasses.replace(item, base=header.base)
         return dataclasses.replace(item, damaged_at=time.time())
 
     listed = [
@@ -67,7 +64,9 @@ def take(service: Service, project: ProjectKey) -> None:
     ]
     with service.database.locked(project.id) as sql:
         sql.execute(sa.delete(tables.objects).filter_by(project_id=project.id))
-    _insert(service, project, rows)
+    for batch in batches(rows):
+        with service.database.locked(project.id) as sql:
+            sql.execute(sa.insert(tables.objects), batch)
 
 
 def settle(service: Service, project: ProjectKey, all_read: bool) -> None:
@@ -86,9 +85,9 @@ def settle(service: Service, project: ProjectKey, all_read: bool) -> None:
         gaps.mark_absent(sql, project, needed - stored.keys())
     # Chunks that only a damaged record or manifest names are better leaked than lost.
     unneeded = list(stored.keys() - needed) if all_read and gaps.UNLISTED not in needed else []
-    for start in range(0, len(unneeded), MAX_BATCH):
+    for digests in batches(unneeded):
         with service.database.locked(project.id) as sql:
-            objects.release(sql, project, unneeded[start : start + MAX_BATCH])
+            objects.release(sql, project, digests)
     with service.database.locked(project.id) as sql:
         used = sql.scalar(sa.select(sa.func.sum(_objects.size)).where(*chosen)) or 0
         sql.execute(sa.update(tables.projects).filter_by(id=project.id).values(used_bytes=int(used)))
@@ -96,12 +95,6 @@ def settle(service: Service, project: ProjectKey, all_read: bool) -> None:
 
 def _condemned(delete_after: float) -> dict[str, Any]:
     return {"chosen": None, "damaged_at": None, "delete_after": delete_after}
-
-
-def _insert(service: Service, project: ProjectKey, rows: Sequence[dict[str, Any]]) -> None:
-    for start in range(0, len(rows), MAX_BATCH):
-        with service.database.locked(project.id) as sql:
-            sql.execute(sa.insert(tables.objects), rows[start : start + MAX_BATCH])
 
 
 class _Choice:

@@ -1,16 +1,16 @@
 """Makes the rows of a project, its runs and their entries agree with their records."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from milepost.protocol.fields import MAX_BATCH, MAX_INT
+from milepost.protocol.fields import MAX_INT
 from milepost_server.blobs.store import in_parallel
 from milepost_server.catalog import commits, entries, runs, tables, uploads
 from milepost_server.catalog.database import insert_new
+from milepost_server.catalog.paging import batches
 from milepost_server.catalog.projects import ProjectKey
 from milepost_server.catalog.runs import RunKey
 from milepost_server.maintenance import gaps
@@ -52,8 +52,8 @@ def run(service: Service, key: ProjectKey, uid: str, account: Account, saved: Ma
         restored = _restore_run(sql, key, uid, row, account.fields or {}, saved)
     _drop_deleted(service, restored, account, saved)
     living = [each.fields for _, each in sorted(saved.items()) if each.fields]
-    for start in range(0, len(living), _ENTRIES_AT_A_TIME):
-        _restore_entries(service, restored, living[start : start + _ENTRIES_AT_A_TIME])
+    for batch in batches(living, _ENTRIES_AT_A_TIME):
+        _restore_entries(service, restored, batch)
     with service.database.locked(key.id) as sql:
         own = (_attempts.run_id == restored.id, _attempts.number == _entries.attempt)
         kept = sa.exists().where(*own, _attempts.last_version >= _entries.version) & ~_entries.overtaken
@@ -108,9 +108,9 @@ def _drop_deleted(service: Service, run: RunKey, account: Account, saved: Mappin
             for row in rows
             if account.lacks(row.version) or manifests.get(row.version, row.manifest) != row.manifest
         ]
-    for start in range(0, len(gone), MAX_BATCH):
+    for ids in batches(gone):
         with service.database.locked(run.project.id) as sql:
-            entries.erase(sql, gone[start : start + MAX_BATCH])
+            entries.erase(sql, ids)
 
 
 def _restore_entries(service: Service, run: RunKey, batch: Sequence[dict[str, Any]]) -> None:
@@ -139,19 +139,11 @@ def _restore_entries(service: Service, run: RunKey, batch: Sequence[dict[str, An
                 sa.update(tables.entries).filter_by(id=entry_id).values(overtaken=fields["overtaken"])
             )
             sql.execute(sa.delete(tables.tags).filter_by(entry_id=entry_id))
-            for tag in fields["tags"]:
-                sql.execute(sa.insert(tables.tags).values(entry_id=entry_id, run_id=run.id, tag=tag))
+            entries.add_tags(sql, run, entry_id, fields["tags"])
 
 
 def _insert(sql: sa.Connection, run: RunKey, fields: dict[str, Any], digests: set[str]) -> int:
-    insert = sa.insert(tables.entries).values(run_id=run.id, **_columns(tables.entries, fields))
-    row = sql.execute(insert.returning(tables.entries)).one()
-    metrics = {name: float(value) for name, value in row.metrics.items()}
-    for metric, value in metrics.items():
-        if not math.isnan(value):
-            sql.execute(
-                sa.insert(tables.scores).values(entry_id=row.id, run_id=run.id, metric=metric, value=value)
-            )
+    row = entries.insert(sql, run, _columns(tables.entries, fields))
     upload = sa.insert(tables.uploads).values(
         project_id=run.project.id,
         run_id=run.id,
@@ -160,7 +152,7 @@ def _insert(sql: sa.Connection, run: RunKey, fields: dict[str, Any], digests: se
         stored_bytes=row.stored_bytes,
     )
     uploads.pin(sql, sql.execute(upload.returning(tables.uploads)).one(), digests)
-    (entry,) = entries.describe(sql, run, [row])
+    entry = entries.as_entry(run, row, fields["tags"])
     commits.keep_receipt(sql, uploads.UploadKey(run, fields["request_id"], fields["fingerprint"]), entry)
     entry_id: int = row.id
     return entry_id

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 
 from milepost.errors import Conflict
-from milepost.protocol.fields import MAX_BATCH
 from milepost_server import mirror
-from milepost_server.catalog import projects, records, tables
+from milepost_server.catalog import health, projects, records, tables
+from milepost_server.catalog.paging import batches
 from milepost_server.catalog.projects import ProjectKey
 from milepost_server.catalog.records import Subject
 from milepost_server.maintenance.recovery import inventory, rebuild
 from milepost_server.maintenance.recovery.survey import Account, survey
-from milepost_server.maintenance.scrub import damaged_checkpoints
 from milepost_server.pairing import IDENTITY_KEY, STORE_IS_OLDER
 from milepost_server.service import Service
 
@@ -46,7 +45,7 @@ def recover(service: Service) -> Recovered:
         )
     with service.database.write() as sql:
         sql.execute(sa.delete(tables.records))
-    service.database.watermark.number = 0
+    service.pairing.overrule()
 
     by_project: dict[str, dict[Subject, Account]] = {uid: {} for uid in in_store | in_database}
     for subject, account in accounts.items():
@@ -66,7 +65,7 @@ def recover(service: Service) -> Recovered:
         living = sa.select(_runs.id).where(_runs.name.is_not(None))
         runs = sql.execute(sa.select(sa.func.count()).select_from(living.subquery())).scalar_one()
         entries = sql.execute(sa.select(sa.func.count()).where(_entries.run_id.in_(living))).scalar_one()
-    hit = [name for key in keys for name in damaged_checkpoints(service, key)]
+    hit = [name for key in keys for name in health.damaged_checkpoints(service.database, key)]
     damaged = [account.revisions[0][1] for account in accounts.values() if account.damaged]
     return Recovered(True, len(keys), runs, entries, hit, damaged)
 
@@ -93,8 +92,8 @@ def _learn(sql: sa.Connection, accounts: dict[Subject, Account]) -> None:
         for age, (number, key) in enumerate(account.revisions):
             outdated_at = now if age or (subject.version and account.deleted) else None
             rows.append({"key": key, "number": number, "subject": str(subject), "outdated_at": outdated_at})
-    for start in range(0, len(rows), MAX_BATCH):
-        sql.execute(sa.insert(tables.records), rows[start : start + MAX_BATCH])
+    for batch in batches(rows):
+        sql.execute(sa.insert(tables.records), batch)
 
 
 def _record_the_rest(sql: sa.Connection, key: ProjectKey, accounts: dict[Subject, Account]) -> None:
@@ -107,5 +106,5 @@ def _record_the_rest(sql: sa.Connection, key: ProjectKey, accounts: dict[Subject
         records.note_run(sql, run_id)
         rows = sql.execute(sa.select(_entries.id, _entries.version).filter_by(run_id=run_id)).all()
         ids = [row.id for row in rows if Subject(key.uid, uid, row.version) not in sound]
-        for start in range(0, len(ids), MAX_BATCH):
-            records.note_entries(sql, run_id, ids[start : start + MAX_BATCH])
+        for batch in batches(ids):
+            records.note_entries(sql, run_id, batch)
