@@ -71,6 +71,9 @@ def test_a_ref_names_one_entry_and_no_checkpoint_yet_has_its_own_code(any_databa
     assert get("1")["tensor_names"] == ["a.w"]
     assert get("1")["metrics"] == {"loss": 1, "odd": "Infinity"}
     assert get("latest")["metrics"] == {"loss": "NaN"}
+    (listed,) = walk(any_database, f"/v1/projects/{project}/runs/run/checkpoints")
+    bare = {"tensor_names": None, "files": None}
+    assert [entry | bare for entry in listed] == [get(f"{version}?tensor_names=false") for version in (1, 2)]
     for ref in ("latest?name=model", "latest?tag=good", "tag:good", "best?metric=loss&mode=max"):
         assert get(ref)["version"] == 1
     assert get("3")["code"] == get("latest?tag=none")["code"] == "checkpoint_not_found"

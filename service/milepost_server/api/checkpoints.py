@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Annotated, Literal
 
+import orjson
 from fastapi import Depends, Path, Request, Response
 
 from milepost.errors import InvalidRequest
 from milepost.format import reader
 from milepost.format.manifest import detail_of
+from milepost.protocol import wire
 from milepost.protocol.catalog import Entry, EntryDetail, Mode, Page, Selector
 from milepost.protocol.fields import Count, Label, MetricName, Name, Version
 from milepost.protocol.references import parse_ref
@@ -73,7 +75,10 @@ def list_checkpoints(
 ) -> Response:
     """The entries that match. With `superseded`, also those that a resume or a rewind has left behind."""
     key = caller.run(project, run, "read")
-    return answer(entries.listing(caller.database, key, filters, cursor, limit, order == "newest"))
+    page = entries.listing(caller.database, key, filters, cursor, limit, order == "newest")
+    # `answer` would walk every value, though only a metric can be one that JSON lacks.
+    items = [vars(entry) | {"metrics": wire.plain(entry.metrics)} for entry in page.items]
+    return Response(orjson.dumps({"items": items, "next": page.next}), media_type="application/json")
 
 
 @router.get(RUN + "/checkpoints/{ref}", response_model=EntryDetail)
