@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import boto3
 import botocore.config
-from botocore.awsrequest import AWSRequest
+from botocore.awsrequest import AWSPreparedRequest, AWSResponse
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.httpsession import URLLib3Session
 from botocore.utils import get_environ_proxies
@@ -17,14 +17,14 @@ from botocore.utils import get_environ_proxies
 from milepost.errors import InvalidRequest, ServiceUnavailable
 from milepost.protocol import uploads
 from milepost.protocol.uploads import ChecksumKind
+from milepost_server.blobs.s3_urls import Signer
 from milepost_server.blobs.store import in_parallel
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _CONNECTIONS = 32
-# A checksum's parameter in boto3, and its header.
-_CHECKSUMS = {"crc32": ("ChecksumCRC32", "x-amz-checksum-crc32"), "md5": ("ContentMD5", "Content-MD5")}
+_HEADERS = {"crc32": "x-amz-checksum-crc32", "md5": "Content-MD5"}
 
 
 @contextlib.contextmanager
@@ -48,22 +48,29 @@ class S3Store:
         with _reaching():
             session = boto3.Session()
             self._client = _connect(session, endpoint)
-            # The host is part of the signature, so URLs for clients need a signer of their own.
-            self._signer = _connect(session, public_endpoint) if public_endpoint else self._client
             self._ensure_bucket()
+            # The host is part of the signature, so URLs for clients need a signer of their own.
+            self._own, self._public = (
+                Signer(client, session.get_credentials(), bucket, self._prefix)
+                for client in (
+                    self._client,
+                    _connect(session, public_endpoint) if public_endpoint else self._client,
+                )
+            )
+            trusted: Any = os.environ.get("AWS_CA_BUNDLE") or True
+            self._http = URLLib3Session(trusted, get_environ_proxies(self._own.origin), 10, _CONNECTIONS)
             self.checksum: ChecksumKind = self._cheapest_checksum() if checksum == "auto" else checksum
 
     def sign_put(self, key: str, size: int, checksum: str, ttl_secs: int) -> tuple[str, dict[str, str]]:
         if len(checksum) != len(uploads.checksum(self.checksum, b"")):
             raise InvalidRequest(f"this store needs the {self.checksum} of each object")
-        parameter, header = _CHECKSUMS[self.checksum]
-        terms = {**self._object(key), "ContentLength": size, parameter: checksum}
+        headers = {_HEADERS[self.checksum]: checksum}
         with _reaching():
-            return self._signer.generate_presigned_url("put_object", terms, ttl_secs), {header: checksum}
+            return self._public.url("PUT", key, ttl_secs, headers | {"Content-Length": str(size)}), headers
 
     def sign_get(self, key: str, ttl_secs: int) -> str:
         with _reaching():
-            return self._signer.generate_presigned_url("get_object", self._object(key), ttl_secs)
+            return self._public.url("GET", key, ttl_secs)
 
     def sizes(self, keys: Sequence[str]) -> list[int | None]:
         with _reaching():
@@ -112,7 +119,16 @@ class S3Store:
     def _object(self, key: str) -> Any:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
+    def _send(self, method: str, key: str, headers: dict[str, str], body: bytes | None = None) -> AWSResponse:
+        """One try, by a signed URL."""
+        url = self._own.url(method, key, 60, headers)
+        return self._http.send(AWSPreparedRequest(method, url, headers, body, stream_output=False))
+
     def _size(self, key: str) -> int | None:
+        # Every chunk of every save comes here. boto3, which retries and explains, is for when that fails.
+        with contextlib.suppress(BotoCoreError, KeyError, ValueError):
+            if (answer := self._send("HEAD", key, {})).status_code == 200:
+                return int(answer.headers["Content-Length"])
         try:
             return self._client.head_object(**self._object(key))["ContentLength"]
         except ClientError as error:
@@ -141,18 +157,8 @@ class S3Store:
 
         def accepted(summed: bytes) -> bool:
             # By a signed URL, as clients will: a store may check those less strictly than other requests.
-            trusted: Any = os.environ.get("AWS_CA_BUNDLE") or True
-            (parameter, header), value = _CHECKSUMS["crc32"], uploads.checksum("crc32", summed)
-            url = self._client.generate_presigned_url(
-                "put_object", {**self._object(key), parameter: value}, 60
-            )
-            http = URLLib3Session(trusted, get_environ_proxies(url), timeout=10)
-            with contextlib.closing(http):
-                return (
-                    200
-                    <= http.send(AWSRequest("PUT", url, {header: value}, body).prepare()).status_code
-                    < 300
-                )
+            headers = {_HEADERS["crc32"]: uploads.checksum("crc32", summed)}
+            return 200 <= self._send("PUT", key, headers, body).status_code < 300
 
         enforced = not accepted(b"other") and accepted(body)
         self._client.delete_object(**self._object(key))

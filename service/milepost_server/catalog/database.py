@@ -1,6 +1,7 @@
 """Transactions that behave alike on SQLite and PostgreSQL."""
 
 import contextlib
+import functools
 import sqlite3
 import threading
 import time
@@ -20,6 +21,7 @@ _POOL = {"pool_size": 10, "max_overflow": 10, "pool_timeout": _LOCK_WAIT_SECS, "
 _POSTGRES_OPTIONS = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "60000"}
 # A replica that freezes loses its locks, and those who wait for them do not use up the pool meanwhile.
 _POSTGRES_BOUNDS = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
+_LOCK = sa.select(projects.c.id).filter_by(id=sa.bindparam("id")).with_for_update(key_share=True)
 
 
 class Watermark:
@@ -80,7 +82,7 @@ class Database:
         """
         with self.write() as sql:
             if not self.is_sqlite:
-                sql.execute(sa.select(projects.c.id).filter_by(id=project_id).with_for_update(key_share=True))
+                sql.execute(_LOCK, {"id": project_id})
             yield sql
 
     def close(self) -> None:
@@ -103,7 +105,12 @@ class Database:
 
 def insert_new(sql: sa.Connection, table: sa.Table) -> sa.Insert:
     """An INSERT that skips rows which are there already."""
-    if sql.dialect.name == "sqlite":
+    return _insert_new(sql.dialect.name, table)
+
+
+@functools.cache
+def _insert_new(dialect: str, table: sa.Table) -> sa.Insert:
+    if dialect == "sqlite":
         return sqlite.insert(table).on_conflict_do_nothing()
     return postgresql.insert(table).on_conflict_do_nothing()
 

@@ -51,8 +51,7 @@ def serving_as_bases(sql: sa.Connection, project: ProjectKey, digests: Collectio
     """Those of the digests that a difference, stored or on its way, is subtracted from."""
     if not digests:
         return set()
-    mine = (objects.c.project_id == project.id, objects.c.base.in_(digests), objects.c.delete_after.is_(None))
-    return set(sql.scalars(sa.select(objects.c.base).where(*mine).distinct()))
+    return set(sql.scalars(_BASES, {"project_id": project.id, "digests": list(digests)}))
 
 
 def release(sql: sa.Connection, project: ProjectKey, digests: Collection[str]) -> None:
@@ -119,4 +118,9 @@ _CHOSEN = sa.select(objects).where(
     objects.c.project_id == sa.bindparam("project_id"),
     objects.c.digest.in_(sa.bindparam("digests", expanding=True)),
     objects.c.chosen.is_not(None),
+)
+_BASES = sa.select(objects.c.base.distinct()).where(
+    objects.c.project_id == sa.bindparam("project_id"),
+    objects.c.base.in_(sa.bindparam("digests", expanding=True)),
+    objects.c.delete_after.is_(None),
 )

@@ -8,11 +8,17 @@ from milepost_server.catalog.database import Database
 from milepost_server.catalog.projects import ProjectKey
 from milepost_server.catalog.tables import projects
 
+_CHARGE = (
+    sa.update(projects)
+    .filter_by(id=sa.bindparam("project_id"))
+    .values(used_bytes=projects.c.used_bytes + sa.bindparam("size"))
+    .returning(projects.c.used_bytes, projects.c.quota_bytes)
+)
+
 
 def charge(sql: sa.Connection, project: ProjectKey, size: int, refusing: bool = True) -> None:
     """Count objects from when they are signed for; with a negative size, until they are condemned."""
-    change = sa.update(projects).filter_by(id=project.id).values(used_bytes=projects.c.used_bytes + size)
-    used, quota = sql.execute(change.returning(projects.c.used_bytes, projects.c.quota_bytes)).one()
+    used, quota = sql.execute(_CHARGE, {"project_id": project.id, "size": size}).one()
     if refusing and size > 0 and quota is not None and used > quota:
         raise TooLarge(
             f"project {project.name} holds {used - size:,} bytes, and this would pass its quota, "

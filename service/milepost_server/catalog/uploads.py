@@ -17,6 +17,14 @@ from milepost_server.catalog.runs import RunKey
 from milepost_server.catalog.tables import holds, uploads
 from milepost_server.catalog.tables import objects as objects_table
 
+# Every batch of a save runs these, and building a statement costs more than running it.
+_ROW = sa.select(uploads).filter_by(run_id=sa.bindparam("run_id"), request_id=sa.bindparam("request_id"))
+_RESERVE = sa.insert(objects_table)
+_PENDING = sa.select(objects_table).where(
+    objects_table.c.upload_id == sa.bindparam("upload_id"),
+    objects_table.c.suffix.in_(sa.bindparam("suffixes", expanding=True)),
+)
+
 
 @dataclass(frozen=True)
 class UploadKey:
@@ -44,9 +52,7 @@ def incomplete(reason: str) -> Conflict:
 
 
 def row(sql: sa.Connection, upload: UploadKey) -> Any:
-    return sql.execute(
-        sa.select(uploads).filter_by(run_id=upload.run.id, request_id=upload.request_id)
-    ).first()
+    return sql.execute(_ROW, {"run_id": upload.run.id, "request_id": upload.request_id}).first()
 
 
 def open_row(sql: sa.Connection, upload: UploadKey) -> Any:
@@ -136,7 +142,7 @@ def reserve(
         ]
         if rows:
             quotas.charge(sql, project, sum(new.size for new, _ in reserved))
-            sql.execute(sa.insert(objects_table), rows)
+            sql.execute(_RESERVE, rows)
     return reserved, stored
 
 
@@ -198,12 +204,9 @@ def pin(sql: sa.Connection, found: Any, digests: Collection[str]) -> None:
 def _pending(
     sql: sa.Connection, upload: UploadKey, upload_id: int, suffixes: Collection[str]
 ) -> list[Pending]:
-    query = (
-        sa.select(objects_table).filter_by(upload_id=upload_id).where(objects_table.c.suffix.in_(suffixes))
-    )
     return [
         Pending(
             r.id, r.suffix, objects.key_of(upload.run.project, r.digest, r.suffix), r.digest, r.size, r.base
         )
-        for r in sql.execute(query)
+        for r in sql.execute(_PENDING, {"upload_id": upload_id, "suffixes": list(suffixes)})
     ]
