@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from milepost.errors import DeserializeError, InvalidRequest
 from milepost.format import dtypes
 from milepost.format.tree import Node
+from milepost.state.installed import can_import
 from milepost.state.jax_placement import NewArray, Place, narrowing, place_of
 from milepost.state.live import LiveArray
 from milepost.state.numpy_arrays import bits_dtype
@@ -157,11 +158,7 @@ def misfit(template: JaxArray, dtype: str, detail: dict[str, Any]) -> str | None
 
 
 def available() -> bool:
-    try:
-        import jax  # noqa: F401
-    except ImportError:
-        return False
-    return True
+    return can_import("jax")
 
 
 def allocate(dtype: str, shape: tuple[int, ...], detail: dict[str, Any], device: Any) -> LiveArray:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from milepost.errors import DeserializeError, InvalidRequest
 from milepost.format import dtypes
 from milepost.format.tree import Node
+from milepost.state.installed import can_import
 from milepost.state.live import LiveArray, SplitArray
 from milepost.state.numpy_arrays import bits_dtype, read_bits, write_bits
 from milepost.state.pages import ask_for_huge_pages
@@ -224,11 +225,7 @@ def is_frozen(array: LiveArray, addresses: set[int]) -> bool:
 
 
 def available() -> bool:
-    try:
-        import torch  # noqa: F401
-    except ImportError:
-        return False
-    return True
+    return can_import("torch")
 
 
 def allocate(dtype: str, shape: tuple[int, ...], detail: dict[str, Any], device: Any) -> LiveArray:

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 
 from milepost import loading
 from milepost.catalogue import Label, Selectors, selector
-from milepost.entry import CheckpointEntry
+from milepost.entry import CheckpointEntry, reference
 from milepost.errors import Conflict, DeserializeError, InvalidRequest
 from milepost.format.tree import Item, Node
 from milepost.integrations.dcp import names
@@ -59,7 +59,7 @@ class MilepostStorageReader(StorageReader):
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return dataclasses.replace(plan, storage_data=f"{self.entry.run}@{self.entry.version}")
+        return dataclasses.replace(plan, storage_data=reference(self.entry))
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if len(found := sorted({plan.storage_data for plan in plans})) > 1:
