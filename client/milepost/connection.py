@@ -100,3 +100,4 @@ class Connection:
                 session.close(outcome)
         finally:
             self.link.api.http.close()
+            self.saver.free_memory()

@@ -1,9 +1,10 @@
 """Runs a pipeline's tasks on a few threads, each with buffers of its own."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -30,6 +31,23 @@ class Buffer:
         if size > len(self._data):
             self._data = np.empty(size, np.uint8)
         return self._data[:size]
+
+
+class Pool(Generic[_T]):
+    """Lends things out, the last returned first, and makes another only when all are out."""
+
+    def __init__(self, make: Callable[[], _T]) -> None:
+        self._make = make
+        self._idle: list[_T] = []
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[_T]:
+        try:
+            thing = self._idle.pop()
+        except IndexError:
+            thing = self._make()
+        yield thing
+        self._idle.append(thing)
 
 
 def run(tasks: Sequence[_T], new_worker: Callable[[], Callable[[_T], None]]) -> None:

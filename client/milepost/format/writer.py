@@ -14,7 +14,7 @@ from milepost.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor
 from milepost.format.nans import holds_nan
 from milepost.format.ports import ChunkCache, ChunkSink, Encoded
 from milepost.format.tensors import Snapshot
-from milepost.format.workers import Buffer
+from milepost.format.workers import Buffer, Pool
 
 _BATCH_BYTES = 17 << 20
 _BATCH_CHUNKS = 64
@@ -29,12 +29,13 @@ class _Piece:
     has_nan: bool
 
 
-def write(
-    snapshot: Snapshot, plan: Plan, sink: ChunkSink, cache: ChunkCache, advance: Callable[[int], None]
-) -> tuple[Manifest, str]:
-    """Put the snapshot's chunks and then its manifest in the sink. Returns the manifest and its digest."""
-    manifest = write_chunks(snapshot, plan, sink, cache, advance)
-    return manifest, write_manifest(manifest, sink)
+class Scratch:
+    """The memory that saves work in. One that is kept spares the next save the cost of fresh pages."""
+
+    def __init__(self) -> None:
+        self.raw = Pool(lambda: Buffer(_BATCH_BYTES))
+        self.encoded = Pool(lambda: Buffer(_BATCH_BYTES + _BATCH_CHUNKS * 256))
+        self.codecs = Pool(lambda: (Codec(), Buffer(CHUNK_BYTES)))
 
 
 def write_chunks(
@@ -42,14 +43,16 @@ def write_chunks(
     plan: Plan,
     sink: ChunkSink,
     cache: ChunkCache,
+    scratch: Scratch,
     advance: Callable[[int], None] = lambda _: None,
 ) -> Manifest:
-    save = _Save(snapshot, plan, sink, cache, advance)
-    workers.run(list(_batches(plan.cuts)), lambda: _Worker(save).store)
+    save = _Save(snapshot, plan, sink, cache, scratch, advance)
+    workers.run(list(_batches(plan.cuts)), lambda: save.store)
     return save.manifest()
 
 
 def write_manifest(manifest: Manifest, sink: ChunkSink) -> str:
+    """Put it in the sink, after its chunks, and return its digest."""
     raw = np.frombuffer(manifest.pack(), np.uint8)
     digest = digest_of(raw)
     if sink.offer([digest], []).missing:
@@ -79,9 +82,11 @@ class _Save:
         plan: Plan,
         sink: ChunkSink,
         cache: ChunkCache,
+        scratch: Scratch,
         advance: Callable[[int], None],
     ) -> None:
-        self.snapshot, self.plan, self.sink, self.cache, self.advance = snapshot, plan, sink, cache, advance
+        self.snapshot, self.plan, self.sink, self.cache = snapshot, plan, sink, cache
+        self.scratch, self.advance = scratch, advance
         self.chunks: dict[int, Chunk] = {}
         self.pieces: list[dict[int, _Piece]] = [{} for _ in snapshot.tensors]
         self._claimed: set[str] = set()
@@ -108,37 +113,32 @@ class _Save:
         chunks = [self.chunks[index] for index in range(len(self.chunks))]
         return Manifest(self.snapshot.tree, tensors, chunks, self.plan.generation, self.snapshot.files)
 
-
-class _Worker:
-    def __init__(self, save: _Save) -> None:
-        self._save = save
-        self._codec = Codec()
-        self._raw = Buffer(_BATCH_BYTES)
-        self._encoded = Buffer(_BATCH_BYTES + _BATCH_CHUNKS * 256)
-        self._base = Buffer(CHUNK_BYTES)
-
     def store(self, batch: range) -> None:
-        save, plan = self._save, self._save.plan
+        with self.scratch.raw.lend() as raw, self.scratch.encoded.lend() as encoded:
+            self._store(batch, raw, encoded)
+
+    def _store(self, batch: range, for_raw: Buffer, for_encoded: Buffer) -> None:
+        plan = self.plan
         cuts = {index: plan.cuts[index] for index in batch}
         # A private copy: what is encoded must be what was hashed, even if the tensor changes meanwhile.
-        raws = dict(zip(batch, _split(self._raw, [cut.size for cut in cuts.values()]), strict=True))
-        with save.computing:
+        raws = dict(zip(batch, _split(for_raw, [cut.size for cut in cuts.values()]), strict=True))
+        with self.computing:
             digests = {index: self._read(index, cut, raws[index]) for index, cut in cuts.items()}
         wanted = {index: plan.bases[cut.slot] for index, cut in cuts.items() if cut.slot in plan.bases}
 
-        holdings = save.sink.offer(list(dict.fromkeys(digests.values())), list(set(wanted.values())))
+        holdings = self.sink.offer(list(dict.fromkeys(digests.values())), list(set(wanted.values())))
         usable = {index: base for index, base in wanted.items() if base in holdings.bases}
         missing = [
-            index for index in batch if digests[index] in holdings.missing and save.claim(digests[index])
+            index for index in batch if digests[index] in holdings.missing and self.claim(digests[index])
         ]
         while missing:
             # One after the other, so that small differences touch little memory.
-            out, encoded = self._encoded.take(sum(encoded_bound(cuts[i].size) for i in missing)), []
-            with save.computing:
+            out, encoded = for_encoded.take(sum(encoded_bound(cuts[i].size) for i in missing)), []
+            with self.computing:
                 for i in missing:
                     encoded.append(self._encode(cuts[i], raws[i], digests[i], out, usable.get(i)))
                     out = out[len(encoded[-1].data) :]
-            refused = save.sink.put(encoded)
+            refused = self.sink.put(encoded)
             missing = [index for index in missing if digests[index] in refused and index in usable]
             usable = {index: base for index, base in usable.items() if index not in missing}
 
@@ -147,28 +147,29 @@ class _Worker:
             # A stored difference cannot be a base, but its own base serves as well.
             base = holdings.differences.get(digest) or usable.get(index) or digest
             if base == digest and cut.slot in plan.to_cache:
-                save.cache.add(digest, raws[index])
-            save.chunks[index] = Chunk(digest, cut.size, cut.slot, base)
-            save.advance(cut.size)
+                self.cache.add(digest, raws[index])
+            self.chunks[index] = Chunk(digest, cut.size, cut.slot, base)
+            self.advance(cut.size)
 
     def _read(self, index: int, cut: Cut, raw: Bytes) -> str:
         """Fill `raw` with the chunk, note what the manifest needs of each piece, and return its digest."""
         at = 0
         for tensor, offset, length in cut.pieces:
             data = raw[at : at + length]
-            self._save.snapshot.tensors[tensor].read(offset, data.data)
+            self.snapshot.tensors[tensor].read(offset, data.data)
             piece = _Piece(Span(index, at, length), digest_of(data), holds_nan(data, cut.dtype))
-            self._save.pieces[tensor][offset] = piece
+            self.pieces[tensor][offset] = piece
             at += length
         return piece.digest if len(cut.pieces) == 1 else digest_of(raw)
 
     def _encode(self, cut: Cut, raw: Bytes, digest: str, out: Bytes, against: str | None) -> Encoded:
         width = dtypes.codec_width(cut.dtype)
-        if against and (cached := self._save.cache.get(against, self._base)) is not None:
-            base = Base(against, cached)
-            if self._codec.difference_pays(raw, width, base):
-                return Encoded(digest, against, self._codec.encode(raw, digest, width, out, base))
-        return Encoded(digest, None, self._codec.encode(raw, digest, width, out))
+        with self.scratch.codecs.lend() as (codec, for_base):
+            if against and (cached := self.cache.get(against, for_base)) is not None:
+                base = Base(against, cached)
+                if codec.difference_pays(raw, width, base):
+                    return Encoded(digest, against, codec.encode(raw, digest, width, out, base))
+            return Encoded(digest, None, codec.encode(raw, digest, width, out))
 
 
 def _split(buffer: Buffer, sizes: list[int]) -> list[Bytes]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
 from milepost.errors import InvalidRequest
 from milepost.protocol.fields import (
     MAX_BODY_VALUES,
+    MAX_TAGS,
     Count,
     Digest,
     Id,
@@ -183,7 +184,7 @@ class Labels(Request):
 
     name: Label | None = None
     step: Count | None = None
-    tags: Annotated[list[Name], at_most(100)] = field(default_factory=list)
+    tags: Annotated[list[Name], at_most(MAX_TAGS)] = field(default_factory=list)
     metrics: Annotated[dict[MetricName, Number], at_most(1000)] = field(default_factory=dict)
     metadata: Document = field(default_factory=dict)
     timestamp_secs: Seconds | None = None

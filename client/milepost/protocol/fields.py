@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeAlias
 from milepost.errors import InvalidRequest
 
 MAX_INT = 2**63 - 1
+MAX_TAGS = 100
 MAX_BATCH = 1000
 MAX_BODY_VALUES = 1_000_000
 MAX_DOCUMENT_BYTES = 1 << 20

@@ -88,9 +88,9 @@ def parse(kind: type[_T], data: Any, where: str = "") -> _T: ...
 def parse(kind: object, data: Any, where: str = "") -> Any: ...
 def parse(kind: Any, data: Any, where: str = "") -> Any:
     """Check data against a type and convert it. Unknown fields are dropped: a newer service may add some."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
+    if kind is Any or type(data) is kind:
         return data
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         value = parse(arguments[0], data, where)
         try:
@@ -145,8 +145,6 @@ def _hints(kind: Any) -> dict[str, Any]:
 
 
 def _parse_scalar(kind: type, data: Any, where: str) -> Any:
-    if type(data) is kind:
-        return data
     try:
         if kind is float and isinstance(data, str):
             return _NON_FINITE[data]

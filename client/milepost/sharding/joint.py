@@ -39,7 +39,7 @@ class JointUpload:
         saver, link = self._connection.saver, self._connection.link
         plan = saver.plan(link, shards, self._policy, f"rank {self._rank}" if self._rank else "")
         uploader = self._open()
-        self._sent = writer.write_chunks(shards, plan, uploader, saver.cache)
+        self._sent = writer.write_chunks(shards, plan, uploader, saver.cache, saver.scratch)
         uploader.settle()
         return Part(picks, self._sent, plan.delta_from)
 

@@ -56,6 +56,7 @@ class Saver:
         # Newest first. Replaced, never changed, so threads need no lock.
         self._baselines: list[Baseline] = []
         self._recalled = False
+        self.scratch = writer.Scratch()
 
     def __reduce__(self) -> tuple[object, ...]:
         return Saver, (self.cache, self._parent)
@@ -76,7 +77,10 @@ class Saver:
             try:
                 with uploader.renewing():
                     plan = self.plan(link, snapshot, order.policy)
-                    manifest, digest = writer.write(snapshot, plan, uploader, self.cache, advance)
+                    manifest = writer.write_chunks(
+                        snapshot, plan, uploader, self.cache, self.scratch, advance
+                    )
+                    digest = writer.write_manifest(manifest, uploader)
                     before_commit()
                     entry = uploader.commit(order.commit(digest, plan.delta_from))
             except ServiceUnavailable:
@@ -90,6 +94,9 @@ class Saver:
                 raise
             self.remember(manifest, entry)
             return entry
+
+    def free_memory(self) -> None:
+        self.scratch = writer.Scratch()
 
     def plan(self, link: Link, snapshot: Snapshot, policy: Policy, writer: str = "") -> deltas.Plan:
         return deltas.plan(snapshot, self._known(link, snapshot, policy), policy, self.cache, writer)

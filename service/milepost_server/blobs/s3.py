@@ -119,10 +119,10 @@ class S3Store:
     def _object(self, key: str) -> Any:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
-    def _send(self, method: str, key: str, headers: dict[str, str], body: bytes | None = None) -> AWSResponse:
+    def _send(self, method: str, key: str, headers: Any, body: bytes | None = None) -> AWSResponse:
         """One try, by a signed URL."""
         url = self._own.url(method, key, 60, headers)
-        return self._http.send(AWSPreparedRequest(method, url, headers, body, stream_output=False))
+        return self._http.send(AWSPreparedRequest(method, url, headers, body, False))
 
     def _size(self, key: str) -> int | None:
         # Every chunk of every save comes here. boto3, which retries and explains, is for when that fails.

@@ -10,14 +10,13 @@ import sqlalchemy as sa
 
 from milepost.errors import CheckpointNotFound, Conflict, InvalidRequest, TooLarge
 from milepost.protocol.catalog import Entry, Page, Selector
+from milepost.protocol.fields import MAX_TAGS
 from milepost_server.catalog import health, objects, records, runs, uploads
 from milepost_server.catalog.database import Database, insert_new
 from milepost_server.catalog.paging import page
 from milepost_server.catalog.runs import RunKey
 from milepost_server.catalog.tables import entries, scores, tags
 from milepost_server.catalog.tables import uploads as uploads_table
-
-MAX_TAGS = 100
 
 _INSERT = sa.insert(entries).returning(entries)
 _TAGS = sa.select(tags.c.entry_id, tags.c.tag).where(tags.c.entry_id.in_(sa.bindparam("ids", expanding=True)))

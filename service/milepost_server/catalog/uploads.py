@@ -9,9 +9,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from milepost.errors import Conflict
-from milepost.protocol.fields import MAX_BATCH
 from milepost.protocol.uploads import Holdings, NewObject, Offer
-from milepost_server.catalog import objects, quotas, runs
+from milepost_server.catalog import objects, paging, quotas, runs
 from milepost_server.catalog.database import Database, insert_new
 from milepost_server.catalog.runs import RunKey
 from milepost_server.catalog.tables import holds, uploads
@@ -184,8 +183,7 @@ def check_complete(database: Database, upload: UploadKey, digests: Sequence[str]
             raise incomplete(f"upload {upload.request_id} is not open")
         upload_id: int = mine.id
         pinned = set(sql.scalars(sa.select(holds.c.digest).filter_by(upload_id=upload_id)))
-        for start in range(0, len(digests), MAX_BATCH):
-            batch = digests[start : start + MAX_BATCH]
+        for batch in paging.batches(digests):
             found = objects.chosen(sql, upload.run.project, batch)
             for digest in batch:
                 if digest not in pinned or not objects.is_readable(found, digest):

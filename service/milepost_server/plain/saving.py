@@ -38,7 +38,8 @@ def save(
             try:
                 sink, bases = _Sink(service, upload), _Bases(service, upload.run)
                 plan = deltas.plan(snapshot, bases.baselines, Policy(), bases)
-                _, digest = writer.write(snapshot, plan, sink, bases, lambda _: None)
+                manifest = writer.write_chunks(snapshot, plan, sink, bases, writer.Scratch())
+                digest = writer.write_manifest(manifest, sink)
                 wanted = Commit(**vars(labels), manifest=digest, attempt=attempt, delta_from=plan.delta_from)
                 entry = ingest.commit(service, upload, wanted)
             except BaseException as error:
