@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from milepost.format.manifest import Manifest, detail_of
+from milepost.format.details import detail_of
+from milepost.format.manifest import Manifest
 from milepost.format.tensors import Snapshot
 from milepost.protocol.catalog import Entry, EntryDetail, FileInfo
 

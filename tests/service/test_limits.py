@@ -11,8 +11,8 @@ import msgpack
 import numpy as np
 import pytest
 
-from milepost.format.manifest import covers
 from milepost.format.tensors import Box
+from milepost.format.tiling import covers
 from milepost.protocol import census, uploads
 from milepost_server.telemetry.series import MAX_METRICS
 from tests.rig import bombs

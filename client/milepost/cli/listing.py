@@ -10,7 +10,7 @@ from milepost.cli.remote import connect, resolve
 from milepost.cli.terminal import AsJson, print_fields, print_json, print_table
 from milepost.cli.units import local_time, size
 from milepost.entry import reference
-from milepost.format.manifest import detail_of
+from milepost.format.details import detail_of
 from milepost.protocol import wire
 from milepost.protocol.catalog import Entry, Project, ProjectStats, Run, Selector, Stats
 from milepost.protocol.fields import Name

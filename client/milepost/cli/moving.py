@@ -14,7 +14,7 @@ from milepost.errors import InvalidRequest, RunNotFound
 from milepost.files import local
 from milepost.files.contents import UNKNOWN
 from milepost.format.deltas import Policy
-from milepost.format.manifest import detail_of
+from milepost.format.details import detail_of
 from milepost.protocol import wire
 from milepost.protocol.catalog import Labels, Run, RunChange
 from milepost.protocol.references import Address, parse_metrics

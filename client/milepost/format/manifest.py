@@ -1,9 +1,6 @@
 """The manifest: a checkpoint's tree, its tensors, and where their bytes lie in chunks."""
 
 import math
-import secrets
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,9 +11,10 @@ from milepost.errors import DeserializeError, UnsupportedRecord
 from milepost.format import dtypes, tree, variants
 from milepost.format.codec import MAX_CHUNK_BYTES
 from milepost.format.members import Files
-from milepost.format.tensors import Box, Snapshot, TensorInfo
+from milepost.format.tensors import Box, TensorInfo
+from milepost.format.tiling import covers
 from milepost.protocol import census
-from milepost.protocol.catalog import Entry, EntryDetail, Kind
+from milepost.protocol.catalog import Kind
 
 MAX_UNPACKED_BYTES = 256 << 20
 MAX_VALUES = 32_000_000
@@ -135,28 +133,6 @@ class Manifest:
             raise DeserializeError(f"the manifest is malformed: {error!r:.200}") from error
 
 
-def detail_of(entry: Entry, contents: Manifest | Snapshot) -> EntryDetail:
-    files = contents.files.describe() if contents.files else []
-    return EntryDetail(**vars(entry), tensor_names=list(tree.tensor_indexes(contents.tree)), files=files)
-
-
-def covers(shape: tuple[int, ...], shards: Sequence[Shard | Box]) -> bool:
-    """Whether shards that lie within a tensor hold each of its elements once."""
-    if sum(math.prod(shard.shape) for shard in shards) != math.prod(shape):
-        return False
-    if len(shards) < 2:
-        return True
-    # Move every cut along every axis to a random place. The volumes still add up if the shards tile the
-    # tensor, and otherwise by a chance below 2**-56. Comparing shards in pairs would take quadratic time.
-    moved: dict[tuple[int, int], int] = defaultdict(lambda: secrets.randbits(64))
-
-    def volume(box: Shard | Box) -> int:
-        sides = enumerate(zip(box.offset, box.shape, strict=True))
-        return math.prod(moved[axis, at + n] - moved[axis, at] for axis, (at, n) in sides)
-
-    return sum(map(volume, shards)) == volume(Box.whole(shape))
-
-
 def _unpack_fields(frame: bytes) -> Any:
     if not 0 <= zstandard.frame_content_size(frame) <= MAX_UNPACKED_BYTES:
         raise ValueError(f"its size is missing, or over {MAX_UNPACKED_BYTES >> 20} MiB")
@@ -206,7 +182,7 @@ def _unpack_tensor(fields: Any, chunks: list[Chunk]) -> StoredTensor:
         if sum(span.length for span in shard.spans) != math.prod(shard.shape) * itemsize:
             raise ValueError("a shard's spans do not add up to its shape")
         shards.append(shard)
-    if not covers(shape, shards):
+    if not covers(shape, [Box(shard.offset, shard.shape) for shard in shards]):
         raise ValueError("a tensor's shards do not cover it exactly")
     fingerprint, slot = (_typed(fields[name], bytes).hex() for name in ("fingerprint", "slot"))
     return StoredTensor(

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from milepost.errors import UnsupportedRecord
 from milepost.format import tree, variants
 from milepost.format.deltas import fingerprint_of
-from milepost.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor, covers
+from milepost.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor
 from milepost.format.tensors import Box, TensorInfo
+from milepost.format.tiling import covers
 from milepost.format.tree import BLOB, TENSOR, Item, Node
 from milepost.sharding.shares import Part, Pick, Share
 

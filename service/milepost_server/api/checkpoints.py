@@ -8,7 +8,7 @@ from fastapi import Depends, Path, Request, Response
 
 from milepost.errors import InvalidRequest
 from milepost.format import reader
-from milepost.format.manifest import detail_of
+from milepost.format.details import detail_of
 from milepost.protocol import wire
 from milepost.protocol.catalog import Entry, EntryDetail, Mode, Page, Selector
 from milepost.protocol.fields import Count, Label, MetricName, Name, Version

@@ -14,6 +14,7 @@ from urllib.parse import urlencode
 from zlib_ng import zlib_ng
 
 from milepost.errors import AuthError, ServiceUnavailable
+from milepost.files.flushing import flush
 from milepost.protocol.uploads import ChecksumKind
 
 _ABANDONED_SECS = 3600
@@ -35,7 +36,7 @@ class FolderStore:
         self._staging = root / ".tmp"
         with _reaching():
             self._staging.mkdir(parents=True, exist_ok=True)
-            _sync_folder(root.parent)
+            flush(root.parent)
 
     def sign_put(self, key: str, size: int, checksum: str, ttl_secs: int) -> tuple[str, dict[str, str]]:
         return self._sign("PUT", key, ttl_secs, size=size, checksum=checksum), {}
@@ -145,17 +146,9 @@ class Incoming:
             self._target.parent.mkdir(parents=True, exist_ok=True)
             self._temporary.replace(self._target)
             for folder in self._target.relative_to(self._root).parents:
-                _sync_folder(self._root / folder)
+                flush(self._root / folder)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._file.close()
         self._temporary.unlink(missing_ok=True)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

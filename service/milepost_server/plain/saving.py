@@ -9,7 +9,7 @@ from milepost.files.gathering import Input, gather
 from milepost.format import deltas, reader, writer
 from milepost.format.codec import Bytes
 from milepost.format.deltas import Baseline, Policy
-from milepost.format.manifest import detail_of
+from milepost.format.details import detail_of
 from milepost.format.ports import Encoded
 from milepost.format.workers import Buffer
 from milepost.protocol.catalog import EntryDetail, Labels, Selector
