@@ -10,8 +10,9 @@ run: $(VENV)/.has-server
 demo: $(VENV)/.has-server
 	$(BIN)/python examples/demo.py
 
+# The tests start hundreds of processes, each of which would otherwise compile the source again.
 test: $(VENV)/.has-server $(VENV)/.has-test
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.has-server $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -3,8 +3,10 @@ import functools
 import gc
 import itertools
 import os
+import tempfile
 import uuid
 
+import psutil
 import pytest
 
 from milepost import ExperimentRun, RecorderError, RemoteCheckpointRecorder
@@ -28,9 +30,21 @@ LONGEST = (
 NO_SKIPS = bool(os.environ.get("MILEPOST_TEST_NO_SKIP"))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure():
     # Torch's idle threads would spin, on cores that the servers and the other workers need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # No test cuts the power, so waiting for a disk would prove nothing. Set TMPDIR to use one all the same.
+    if "TMPDIR" not in os.environ and _has_room("/dev/shm"):
+        tempfile.tempdir = os.environ["TMPDIR"] = "/dev/shm"
+
+
+def _has_room(folder):
+    if not os.access(folder, os.W_OK):
+        return False
+    found = os.statvfs(folder)
+    free = min(found.f_bavail * found.f_frsize, psutil.virtual_memory().available)
+    return free > 14 << 30 and not found.f_flag & os.ST_NOEXEC
 
 
 @pytest.hookimpl(wrapper=True)
