@@ -119,8 +119,12 @@ _CHOSEN = sa.select(objects).where(
     objects.c.digest.in_(sa.bindparam("digests", expanding=True)),
     objects.c.chosen.is_not(None),
 )
-_BASES = sa.select(objects.c.base.distinct()).where(
-    objects.c.project_id == sa.bindparam("project_id"),
-    objects.c.base.in_(sa.bindparam("digests", expanding=True)),
-    objects.c.delete_after.is_(None),
+_BASES = (
+    sa.select(objects.c.base)
+    .distinct()
+    .where(
+        objects.c.project_id == sa.bindparam("project_id"),
+        objects.c.base.in_(sa.bindparam("digests", expanding=True)),
+        objects.c.delete_after.is_(None),
+    )
 )
