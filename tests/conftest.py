@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import gc
 import itertools
 import os
@@ -97,30 +96,9 @@ def minio(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _launch_seaweedfs(tmp_path_factory):
-    with contextlib.ExitStack() as running:
-
-        @functools.cache
-        def launch():
-            server = SeaweedFS(tmp_path_factory.mktemp("seaweedfs"))
-            running.callback(server.stop)
-            server.launch()
-            return server
-
-        yield launch
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _warm_seaweedfs(request, _launch_seaweedfs):
-    """It holds back writes for its first 15 seconds, so let those pass while other tests run."""
-    if any("seaweedfs" in item.name for item in request.session.items):
-        with contextlib.suppress(Missing):
-            _launch_seaweedfs()
-
-
-@pytest.fixture(scope="session")
-def seaweedfs(_launch_seaweedfs):
-    return _launch_seaweedfs().wait_until_ready()
+def seaweedfs(tmp_path_factory):
+    with SeaweedFS(tmp_path_factory.mktemp("seaweedfs")) as server:
+        yield server
 
 
 @pytest.fixture

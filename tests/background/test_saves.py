@@ -66,8 +66,9 @@ def test_memory_levels_off_however_slow_the_store(proxy, open_run, monkeypatch):
             state[0] = step
             futures.append(recorder.record_async(state, step=step))
             assert reached.wait(30)
-            gc.collect()
-            held.append(tracemalloc.get_traced_memory()[0])
+            if step in (0, 29):
+                gc.collect()
+                held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
     release.set()

@@ -65,10 +65,10 @@ def of_call(call):
         return next((stage for stage, form in _API.items() if re.match(form, f"{call.method} {path}")), None)
     if "/_milepost/" in path:
         return "write record" if call.method == "PUT" and "/records/" in path else None
+    if call.method == "HEAD":
+        return "look for object"
     if "signature=" not in query.lower():
-        return {"HEAD": "look for object", "GET": "read object", "PUT": "write object", "POST": "sweep"}.get(
-            call.method
-        )
+        return {"GET": "read object", "PUT": "write object", "POST": "sweep"}.get(call.method)
     if call.method == "GET":
         return "get"
     # A chunk's header gives its element width, and only a manifest is made of single bytes here.

@@ -37,6 +37,13 @@ def steps(any_database, project):
     return Steps()
 
 
+def test_steps_that_arrive_backwards_still_fill_one_page(steps, any_database, project):
+    for step in range(6, 0, -1):
+        steps.post({step: 1.0})
+    page = any_database.request("GET", f"/v1/projects/{project}/runs/run/steps?limit=1000").json()
+    assert ([item["step"] for item in page["items"]], page["next"]) == ([1, 2, 3, 4, 5, 6], None)
+
+
 def test_batches_in_any_order_overlapping_or_sparse_make_one_sorted_history(steps):
     chance, model = random.Random(1), {}
     for batch in range(25):

@@ -53,10 +53,8 @@ def write(database: Database, run: RunKey, attempt: int | None, batch: Mapping[s
         may_be_new = False
         for name, points in batch.items():
             if len(points):
-                is_apart = _merge(
-                    sql, {"run_id": run.id, "series": name, "attempt": attempt}, in_order(points)
-                )
-                may_be_new |= is_apart and name != STEPS
+                is_new = _merge(sql, {"run_id": run.id, "series": name, "attempt": attempt}, in_order(points))
+                may_be_new |= is_new and name != STEPS
         if may_be_new and _count_metrics(sql, run) > MAX_METRICS:
             raise TooLarge(f"{run} would have over {MAX_METRICS:,} metrics; does a name hold the step?")
 
@@ -155,9 +153,9 @@ def _partial(rows: Sequence[Any], view: View) -> list[int]:
 
 
 def _merge(sql: sa.Connection, series: dict[str, Any], points: Points) -> bool:
-    """Each new point joins the last block that starts at or before it; only those blocks are rewritten.
+    """Each new point joins the last block that starts at or before it, or else the first.
 
-    True if there was none to join.
+    Only those blocks are rewritten. True if the series had none.
     """
     steps = points["step"]
     starts = sa.select(blocks.c.first_step).filter_by(**series)
@@ -165,7 +163,7 @@ def _merge(sql: sa.Connection, series: dict[str, Any], points: Points) -> bool:
     near = starts.where(
         blocks.c.first_step.between(sa.func.coalesce(floor.scalar_subquery(), 0), int(steps[-1]))
     )
-    firsts = sorted(sql.scalars(near))
+    firsts = sorted(sql.scalars(near)) or list(sql.scalars(starts.order_by(blocks.c.first_step).limit(1)))
     groups = np.split(points, np.searchsorted(steps, firsts[1:]))
     rows = []
     for first, group in zip(firsts or [None], groups, strict=True):
