@@ -7,22 +7,8 @@ from typing import Any
 
 from milepost.errors import InvalidRequest
 from milepost.protocol import wire
+from milepost.protocol.cuda_scalars import CudaScalar
 from milepost.protocol.fields import MAX_INT, Count, brief
-
-
-class _OnItsWay:
-    """A number being copied from a CUDA device. Converting it waits for the copy."""
-
-    def __init__(self, tensor: Any) -> None:
-        self._host = tensor.to("cpu", non_blocking=True)
-        self._copied = sys.modules["torch"].cuda.current_stream(tensor.device).record_event()
-
-    def __float__(self) -> float:
-        self._copied.synchronize()
-        return float(self._host)
-
-    def __repr__(self) -> str:
-        return repr(float(self))
 
 
 def capture(value: Any, field: str) -> Any:
@@ -36,8 +22,8 @@ def capture(value: Any, field: str) -> Any:
             )
         if value.is_cpu:
             return float(value.item())
-        return _OnItsWay(value.detach()) if value.is_cuda else value.detach().clone()
-    if isinstance(value, _OnItsWay):
+        return CudaScalar(value.detach(), field) if value.is_cuda else value.detach().clone()
+    if isinstance(value, CudaScalar):
         return value
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
         return _capture_jax(jax, value, field)

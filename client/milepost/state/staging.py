@@ -1,8 +1,6 @@
 """The one copy of a state that a background save works from."""
 
 import functools
-import os
-import weakref
 from typing import Any
 
 import numpy as np
@@ -10,11 +8,13 @@ import numpy as np
 from milepost.format import dtypes, workers
 from milepost.format.codec import Bytes
 from milepost.format.tensors import Read, Snapshot
-from milepost.state import torch_tensors
+from milepost.state.pinning import Pinned
+from milepost.state.torch_tensors import CudaTensor
 
 _TASK_BYTES = 32 << 20
 _ALIGNMENT = 64
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
+# Pinning is slow, so a state that gains a few values should still fit.
+_SPARE_BYTES = 1 << 20
 
 
 class Staging:
@@ -22,19 +22,25 @@ class Staging:
 
     def __init__(self) -> None:
         self._memory: Bytes = np.empty(0, np.uint8)
-        self._pinned = False
+        self._pinned: Pinned | None = None
 
     def copy(self, live: Snapshot) -> Snapshot:
         """The result is valid until the next call."""
         sizes = [tensor.nbytes for tensor in live.tensors]
         starts = np.cumsum([0, *(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]).tolist()
-        memory = self._take(starts[-1])
+        on_cuda = [CudaTensor.behind(tensor.read) for tensor in live.tensors]
+        memory = self._take(starts[-1], next((each.device for each in on_cuda if each), None))
         tasks: list[list[tuple[Read, int, Bytes]]] = [[]]
+        direct: list[tuple[CudaTensor, memoryview]] = []
         staged: list[Read] = []
         task_bytes = 0
-        for tensor, start, size in zip(live.tensors, starts, sizes, strict=False):
-            data, itemsize = memory[start : start + size], dtypes.itemsize(tensor.dtype)
+        for tensor, cuda, start, size in zip(live.tensors, on_cuda, starts, sizes, strict=False):
+            data = memory[start : start + size]
             staged.append(functools.partial(_read, data))
+            if cuda:
+                direct.append((cuda, data.data))
+                continue
+            itemsize = dtypes.itemsize(tensor.dtype)
             step = max(_TASK_BYTES // itemsize, 1) * itemsize
             for offset in range(0, size, step):
                 if task_bytes >= _TASK_BYTES:
@@ -42,19 +48,17 @@ class Staging:
                     task_bytes = 0
                 tasks[-1].append((tensor.read, offset, data[offset : offset + step]))
                 task_bytes += min(step, size - offset)
-        workers.run(tasks, lambda: _copy)
+        with CudaTensor.copying(direct):
+            workers.run(tasks, lambda: _copy)
         return live.reading_from(staged)
 
-    def _take(self, size: int) -> Bytes:
-        if size > len(self._memory):
-            self._memory, self._pinned = np.empty(size, np.uint8), False
-        torch = torch_tensors.imported()
-        if size and not self._pinned and torch is not None and torch.cuda.is_initialized():
-            # Pinned in place, because torch's pinned allocator rounds sizes up to a power of two.
-            runtime, address = torch.cuda.cudart(), self._memory.ctypes.data
-            torch.cuda.check_error(runtime.cudaHostRegister(address, len(self._memory), _PORTABLE))
-            weakref.finalize(self._memory, _unpin, runtime, address, os.getpid()).atexit = False
-            self._pinned = True
+    def _take(self, size: int, device: Any) -> Bytes:
+        if device is not None and (self._pinned is None or size > len(self._memory)):
+            self._memory, self._pinned = np.empty(0, np.uint8), None  # the old memory goes first
+            self._pinned = Pinned(size + _SPARE_BYTES, device)
+            self._memory = self._pinned.memory
+        elif size > len(self._memory):
+            self._memory, self._pinned = np.empty(size, np.uint8), None
         return self._memory
 
 
@@ -65,8 +69,3 @@ def _copy(task: list[tuple[Read, int, Bytes]]) -> None:
 
 def _read(data: Bytes, offset: int, out: memoryview) -> None:
     np.copyto(np.frombuffer(out, np.uint8), data[offset : offset + len(out)])
-
-
-def _unpin(runtime: Any, address: int, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child may not call CUDA
-        runtime.cudaHostUnregister(address)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from milepost.errors import DeserializeError, InvalidRequest
 from milepost.format import dtypes
+from milepost.format.tensors import Read
 from milepost.format.tree import Node
 from milepost.state.installed import can_import
 from milepost.state.live import LiveArray, SplitArray
@@ -51,9 +53,6 @@ class TorchTensor(LiveArray):
         if self._strides is not None:
             count = 1 + sum((n - 1) * step for n, step in zip(self.shape, self._strides, strict=True))
         self._extent = count and (int(tensor.storage_offset()) + count) * tensor.element_size()
-        if tensor.is_cuda:
-            # Worker threads use their own stream, which does not wait for the caller's.
-            imported().cuda.synchronize(self.device)
 
     @property
     def has_memory(self) -> bool:
@@ -70,12 +69,8 @@ class TorchTensor(LiveArray):
     def read(self, offset: int, buffer: memoryview) -> None:
         if self._direct:
             read_bits(self._host_bits(), offset, buffer)
-            return
-        torch, source = imported(), self._device_bits()
-        for box, span in pieces(tuple(source.shape), source.element_size(), offset, len(buffer)):
-            part = source[box].resolve_conj().resolve_neg().contiguous()
-            flat = part.as_strided((part.numel(),), (1,)).view(torch.uint8)
-            torch.frombuffer(buffer[span], dtype=torch.uint8).copy_(flat)
+        else:
+            self._copy_out(offset, buffer, non_blocking=False)
 
     def write(self, offset: int, data: memoryview) -> None:
         if self._direct:
@@ -93,10 +88,20 @@ class TorchTensor(LiveArray):
             # Autograd did not see the writes, and must not trust values that it saved before them.
             imported().autograd.graph.increment_version(self._tensor)
 
-    def _host_bits(self) -> NDArray[Any]:
-        # Tensor.numpy() would forbid resizing the user's storage for good.
+    def _copy_out(self, offset: int, buffer: memoryview, non_blocking: bool) -> None:
+        torch, source = imported(), self._device_bits()
+        for box, span in pieces(tuple(source.shape), source.element_size(), offset, len(buffer)):
+            part = source[box].resolve_conj().resolve_neg().contiguous()
+            flat = part.as_strided((part.numel(),), (1,)).view(torch.uint8)
+            torch.frombuffer(buffer[span], dtype=torch.uint8).copy_(flat, non_blocking)
+
+    def _check_memory(self) -> None:
         if not self.has_memory:
             raise InvalidRequest("a tensor's memory was freed while it was being saved or loaded")
+
+    def _host_bits(self) -> NDArray[Any]:
+        # Tensor.numpy() would forbid resizing the user's storage for good.
+        self._check_memory()
         tensor, width = self._tensor, self._tensor.element_size()
         interface = {
             "version": 3,
@@ -109,11 +114,74 @@ class TorchTensor(LiveArray):
 
     def _device_bits(self) -> torch.Tensor:
         """The tensor with at least one dimension, as integers where possible: rare dtypes lack kernels."""
+        self._check_memory()
         tensor = self._tensor if self._strides else self._tensor.view(-1)
         if tensor.is_complex() or tensor.is_neg():
             return tensor
         bits: torch.Tensor = tensor.view(getattr(imported(), f"int{8 * tensor.element_size()}"))
         return bits
+
+
+class CudaTensor(TorchTensor):
+    """Streams do not wait for each other, and each thread has its own current one.
+
+    So the first access waits for all that the device has been given, and every access ends complete.
+    """
+
+    __slots__ = ("_settled",)
+
+    def __init__(self, value: torch.Tensor) -> None:
+        super().__init__(value)
+        self._settled = False
+
+    def read(self, offset: int, buffer: memoryview) -> None:
+        self._settle()
+        super().read(offset, buffer)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self._settle()
+        super().write(offset, data)
+        imported().cuda.current_stream(self.device).synchronize()  # a strided copy ends with a kernel
+
+    @staticmethod
+    def behind(read: Read) -> CudaTensor | None:
+        """The tensor whose own bytes this gives, uncast."""
+        owner = getattr(read, "__self__", None)
+        return owner if isinstance(owner, CudaTensor) else None
+
+    @staticmethod
+    @contextlib.contextmanager
+    def copying(copies: Sequence[tuple[CudaTensor, memoryview]]) -> Iterator[None]:
+        """Copies each tensor whole into its buffer. If those are pinned, the block runs meanwhile."""
+        torch, devices = imported(), {tensor.device for tensor, _ in copies}
+        for device in devices:
+            torch.cuda.synchronize(device)
+        try:
+            for tensor, buffer in copies:
+                tensor._start_copy(buffer)
+            yield
+        finally:
+            for device in devices:
+                torch.cuda.current_stream(device).synchronize()
+
+    def _start_copy(self, buffer: memoryview) -> None:
+        tensor = self._tensor
+        if not buffer or self._strides or tensor.is_conj() or tensor.is_neg():
+            self._copy_out(0, buffer, non_blocking=True)
+        else:
+            self._check_memory()
+            torch = imported()
+            flat = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+            torch.frombuffer(buffer, dtype=torch.uint8).copy_(flat, non_blocking=True)
+
+    def _settle(self) -> None:
+        if not self._settled:
+            imported().cuda.synchronize(self.device)
+            self._settled = True
+
+
+def _live(tensor: torch.Tensor) -> TorchTensor:
+    return CudaTensor(tensor) if tensor.is_cuda else TorchTensor(tensor)
 
 
 def wrap(value: object) -> LiveArray | None:
@@ -175,7 +243,7 @@ def _shard_group(value: Any) -> tuple[int, ...]:
 
 def _wrap_plain(value: torch.Tensor) -> LiveArray:
     _check_plain(value)
-    array = TorchTensor(value)
+    array = _live(value)
     if not dtypes.is_known(array.dtype):
         raise Refusal(f"the dtype {value.dtype} has no stored form", "Store its bits with view()")
     if not array.has_memory:
@@ -240,7 +308,7 @@ def allocate(dtype: str, shape: tuple[int, ...], detail: dict[str, Any], device:
         raise InvalidRequest("the meta device cannot hold a checkpoint's values")
     if tensor.is_cpu:
         ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return TorchTensor(tensor)
+    return _live(tensor)
 
 
 def present(array: LiveArray, detail: dict[str, Any]) -> Any:

@@ -32,7 +32,8 @@ class Steps(Callback):
         self._norms[step] = _norm(optimizer)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
-            self._norms[step] /= scaler.get_scale()  # a fused optimizer unscales for itself, later
+            # A fused optimizer unscales for itself, later. get_scale() would wait for the device.
+            self._norms[step] /= scaler.scale(torch.ones_like(self._norms[step]))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
