@@ -4,6 +4,7 @@ import contextlib
 import sys
 from unittest import mock
 
+import msgpack
 import numpy as np
 import sqlalchemy as sa
 import zstandard
@@ -11,7 +12,7 @@ import zstandard
 from benchmarks.harness import empty_cache, measure, memory, seconds, serving, table
 from milepost import ExperimentRun, RemoteCheckpointRecorder, Retention
 from milepost.format import chunking
-from milepost.format.manifest import MAX_UNPACKED_BYTES
+from milepost.format.manifest import MAX_UNPACKED_BYTES, MAX_VALUES
 from milepost_server.catalog import tables
 from tests.storage.collector import EAGER, Collector
 
@@ -30,7 +31,16 @@ def round_trip(name, state):
     loading = measure(lambda: recorder.load(into=state))
     assert sums == {name: array.view(np.uint32).sum() for name, array in state.items()}
     figures = {"save, s": saving.secs, "load, s": loading.secs, "client's MiB": max(saving.mib, loading.mib)}
-    return figures | {"manifest, share of its limit": len(packing.call_args[0][0]) / MAX_UNPACKED_BYTES}
+    manifest = packing.call_args[0][0]
+    return figures | {
+        "manifest, share of its limit in bytes": len(manifest) / MAX_UNPACKED_BYTES,
+        "and in values": values_in(msgpack.unpackb(manifest)) / MAX_VALUES,
+    }
+
+
+def values_in(value):
+    inner = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
+    return 1 + sum(map(values_in, inner))
 
 
 def state(service, gigabytes):
