@@ -66,6 +66,7 @@ class Parcel(abc.ABC):
             if self.can_be_spooled and self.in_memory:
                 size, parts = self._body()
                 self.path = self._spool.write(self._number, self.suffix, size, map(unless_sent, parts))
+            if self.path:  # an earlier call may have been interrupted just here
                 self._leave_memory()
 
     def settle(self, outcome: Any) -> None:

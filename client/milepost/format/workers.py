@@ -1,4 +1,4 @@
-"""Runs a pipeline's tasks on a few threads, each with buffers of its own."""
+"""Runs a pipeline's tasks on a few threads, and holds the buffers that they reuse."""
 
 import contextlib
 import os

@@ -48,18 +48,25 @@ class Staging:
                     task_bytes = 0
                 tasks[-1].append((tensor.read, offset, data[offset : offset + step]))
                 task_bytes += min(step, size - offset)
-        with CudaTensor.copying(direct):
-            workers.run(tasks, lambda: _copy)
+        try:
+            with CudaTensor.copying(direct):
+                workers.run(tasks, lambda: _copy)
+        except BaseException:
+            self._let_go()  # after an interrupt, a worker may still be writing to it
+            raise
         return live.reading_from(staged)
 
     def _take(self, size: int, device: Any) -> Bytes:
         if device is not None and (self._pinned is None or size > len(self._memory)):
-            self._memory, self._pinned = np.empty(0, np.uint8), None  # the old memory goes first
+            self._let_go()  # the old memory goes first
             self._pinned = Pinned(size + _SPARE_BYTES, device)
             self._memory = self._pinned.memory
         elif size > len(self._memory):
             self._memory, self._pinned = np.empty(size, np.uint8), None
         return self._memory
+
+    def _let_go(self) -> None:
+        self._memory, self._pinned = np.empty(0, np.uint8), None
 
 
 def _copy(task: list[tuple[Read, int, Bytes]]) -> None:
