@@ -147,7 +147,7 @@ def test_a_futures_callback_may_use_the_recorder(recorder):
     assert recorder.latest().tags == ["t"]
 
 
-def test_a_save_made_while_the_run_is_closing_leaves_the_one_in_flight_alone(proxy, open_run):
+def test_a_save_while_the_run_is_closing_is_refused_and_leaves_the_one_in_flight_alone(proxy, open_run):
     recorder = RemoteCheckpointRecorder(open_run())
     reached, release = proxy.stall(lambda exchange: "/uploads/" in exchange.path, times=1)
     first = recorder.record_async(np.full(9, 1))
@@ -155,7 +155,8 @@ def test_a_save_made_while_the_run_is_closing_leaves_the_one_in_flight_alone(pro
     with ThreadPoolExecutor() as pool:
         closing = pool.submit(recorder.run.finish)
         time.sleep(0.3)
-        recorder.record_async(np.full(9, 2)).result(30)
+        with pytest.raises(InvalidRequest, match="while the run was closing"):
+            recorder.record_async(np.full(9, 2))
         release.set()
         closing.result()
     assert set(recorder.load(version=first.result().version)) == {1}

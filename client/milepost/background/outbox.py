@@ -149,8 +149,8 @@ class Outbox:
         try:
             with self._admitting:
                 self._closing, self._staging = True, None
-            self._pack()
             for lane in (self._saves, self._logs):
+                self._pack()  # a save's callback may have logged
                 lane.drain(self._link.api.patience_secs, timeout)
         except (RecorderError, TimeoutError) as error:
             cause = error if isinstance(error, RecorderError) else ServiceUnavailable(str(error))
@@ -170,12 +170,14 @@ class Outbox:
         self._logs.stop()
         self._saves.stop()
         self._pack()
+        _spill(self._parcels())
+        for parcel in self._saves.parcels():
+            parcel.settle(ServiceUnavailable(f"{parcel.what} was not stored when the run was closed"))
+        self._pack()  # what their callbacks have logged
         full = _spill(self._parcels())
         for spool in (self._spool, *self._adopted):
             spool.close()
         saves, logs = self._saves.parcels(), self._logs.parcels()
-        for parcel in saves:
-            parcel.settle(ServiceUnavailable(f"{parcel.what} was not stored when the run was closed"))
         if lost := ", ".join(dict.fromkeys(parcel.what for parcel in saves + logs if parcel.in_memory)):
             return f"This is lost, because {full or 'a save of several ranks cannot be spooled'}: {lost}"
         return (

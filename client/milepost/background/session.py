@@ -6,6 +6,7 @@ import logging
 import multiprocessing.util
 import os
 import sys
+import threading
 import time
 
 from milepost.background.outbox import Outbox
@@ -26,7 +27,7 @@ class Session:
     def __init__(self, link: Link, run_id: str, attempt: int, saver: Saver, leads: bool) -> None:
         self.pid, self.cancelled = os.getpid(), False
         self._link, self.leads = link, leads
-        self._beat_at = time.monotonic() + 1
+        self._beat_at, self._beating = time.monotonic() + 1, threading.Lock()
         self.outbox = Outbox(link, run_id, attempt, saver, self._beat)
         self.closed = False
         self.outbox.adopt_orphans()
@@ -53,17 +54,23 @@ class Session:
 
     def _end(self, reason: str | None, interrupted: bool = False) -> None:
         """End as failed if there is a reason, or if anything could not be stored; else as finished."""
-        self.closed = True
         atexit.unregister(self._at_exit)
         if self._finalizer:
             self._finalizer.cancel()
         try:
-            self.outbox.close(_INTERRUPTED_SECS if interrupted else None)
+            self._close_outbox(_INTERRUPTED_SECS if interrupted else None)
             self._report(self._link.briefly() if reason else self._link, reason)
         except RecorderError as error:
             with contextlib.suppress(RecorderError):
                 self._report(self._link.briefly(), reason or str(error))
             raise
+
+    def _close_outbox(self, timeout: float | None) -> None:
+        """Until this is done the heartbeat goes on, and what callbacks log joins this session."""
+        try:
+            self.outbox.close(timeout)
+        finally:
+            self.closed = True
 
     def _at_exit(self) -> None:
         if os.getpid() != self.pid or self.closed:
@@ -82,13 +89,15 @@ class Session:
             change = RunChange(
                 state="finished" if reason is None else "failed", reason=text, attempt=self.outbox.attempt
             )
-            link.api.request("PATCH", link.path, change)
+            with self._beating:  # a heartbeat that arrived later would make the run running again
+                link.api.request("PATCH", link.path, change)
 
     def _beat(self) -> None:
-        if time.monotonic() < self._beat_at or self.closed:
-            return
-        attempt, self._beat_at = self.outbox.attempt, time.monotonic() + 5
-        with contextlib.suppress(RecorderError):  # an outage shows when there is something to send
+        # An outage shows when there is something to send.
+        with self._beating, contextlib.suppress(RecorderError):
+            if time.monotonic() < self._beat_at or self.closed:
+                return
+            attempt, self._beat_at = self.outbox.attempt, time.monotonic() + 5
             pulse = self._link.briefly().call(Pulse, "POST", "/heartbeat", Heartbeat(attempt, self.leads))
             self._beat_at = time.monotonic() + pulse.next_in_secs
             self.cancelled = self.cancelled or pulse.state == "cancelled"
