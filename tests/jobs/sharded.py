@@ -170,6 +170,16 @@ def stock_calls():
     torch.testing.assert_close(whole(*fresh), expected, rtol=0, atol=0)
     assert state["plain"] == {7: "seven", "pair": (1, 2.0)}
 
+    # What torch did not save also lands in the template's own tensors.
+    array = torch.arange(8.0).reshape(4, 2)
+    if rank == 0:
+        recorder.record({"whole": array.numpy(), "rows": array.numpy()}, "numpy")
+    dist.barrier()
+    own = {"whole": torch.zeros(4, 2), "rows": spread(torch.zeros(4, 2), Shard(0))}
+    stock.load(dict(own), storage_reader=dcp.MilepostStorageReader(recorder, "numpy"))
+    assert torch.equal(own["whole"], array)
+    assert torch.equal(own["rows"].full_tensor(), array)
+
 
 def fail():
     future = dcp.async_save({"rows": spread(large(1), Shard(0))}, recorder, step=5)

@@ -15,14 +15,14 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 
 from milepost import loading
 from milepost.catalogue import Label, Selectors, selector
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import Conflict, DeserializeError, InvalidRequest
-from milepost.format.tree import Item, Node
+from milepost.format.tree import TENSOR, Item, Node
 from milepost.integrations.dcp import names
 from milepost.protocol.catalog import Selector
 from milepost.recorder import RemoteCheckpointRecorder
@@ -79,7 +79,9 @@ class MilepostStorageReader(StorageReader):
         shards = defaultdict(list)
         for item, target in targets:
             shards[item.storage_index.fqn].append((tuple(item.storage_offsets), target))
-        template: dict[str, Any] = dict.fromkeys(item.storage_index.fqn for item in values)
+        template: dict[str, Any] = {
+            item.storage_index.fqn: self._tensor_for(item, planner) for item in values
+        }
         for name, parts in shards.items():
             node: Any = self._items[name]
             template[name] = torch_tensors.from_shards(self._tensors[node.detail["index"]].shape, parts)
@@ -94,6 +96,12 @@ class MilepostStorageReader(StorageReader):
         done: torch.futures.Future[None] = torch.futures.Future()
         done.set_result(None)
         return done
+
+    def _tensor_for(self, item: ReadItem, planner: Any) -> torch.Tensor | None:
+        """An array that torch did not save is a plain value to a planner, yet must fill the model's own."""
+        stored, own = self._items[item.storage_index.fqn], planner.state_dict.get(item.dest_index.fqn)
+        is_array = isinstance(stored, Node) and stored.kind == TENSOR
+        return own if is_array and isinstance(own, torch.Tensor) else None
 
     def _describe(self, item: Any) -> TensorStorageMetadata | BytesStorageMetadata:
         if not names.is_torch_tensor(item):
