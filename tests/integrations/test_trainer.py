@@ -119,6 +119,28 @@ def test_folders_left_by_another_job_are_not_uploaded_and_a_fork_resumes(job, op
     assert (saved(fork), trainer.state.best_model_checkpoint) == ([12], "b/checkpoint-6")
 
 
+def test_a_file_that_another_job_left_in_the_folder_is_set_aside_and_not_loaded(job, open_run, tmp_path):
+    run = open_run()
+    first = job.train(job.trainer(run, "a", max_steps=3))
+    stale = tmp_path / "b/checkpoint-3/adapter_model.safetensors"
+    stale.parent.mkdir(parents=True)
+    stale.write_bytes(b"of another job")
+
+    job.resume_path(job.trainer(run, "b"))
+    assert sorted(os.listdir(stale.parent)) == sorted(os.listdir(f"{first.args.output_dir}/checkpoint-3"))
+    assert [path.read_bytes() for path in tmp_path.glob("b/not-of-checkpoint-3-*/*")] == [b"of another job"]
+
+
+def test_after_a_rewind_the_tag_goes_back_to_the_best_of_that_time(job, open_run):
+    run = open_run()
+    job.train(job.trainer(run, "a", max_steps=6, **job.BEST))
+    run.rewind(1)
+    with pytest.raises(Crash):
+        job.train(job.trainer(run, "b", job.at_step(4, crash), **job.BEST))
+    entries = RemoteCheckpointRecorder(run).entries(superseded=True)
+    assert [(each.step, each.tags) for each in entries] == [(3, ["best_model"]), (6, [])]
+
+
 def test_an_attempt_starts_only_after_loading_and_never_on_a_guess(job, proxy, open_run, monkeypatch):
     monkeypatch.setenv("MILEPOST_RETRY_SECS", "0.2")
     run = open_run()

@@ -30,8 +30,9 @@ def origin(connection: Connection, healthy: bool, fits: Callable[[Entry], bool],
 def history(connection: Connection, name: str) -> Iterator[Entry]:
     """The entries of that name, newest first, and then those of the runs that this one was forked from."""
     yield from _entries(connection.link, name, None)
-    parent = connection.opened.parent
-    while parent is not None:
+    parent, seen = connection.opened.parent, set()
+    while parent is not None and parent not in seen:  # a deleted run's name may have gone to its own fork
+        seen.add(parent)
         link, selector = locate(connection.link, parent)
         try:
             parent = link.call(Run, "GET", "").parent

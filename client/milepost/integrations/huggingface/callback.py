@@ -10,7 +10,7 @@ from milepost.errors import InvalidRequest
 from milepost.integrations import _timeline
 from milepost.integrations._arguments import as_recorder, numbers
 from milepost.integrations._clipping import clipped_norm
-from milepost.integrations.huggingface.uploads import Uploads
+from milepost.integrations.huggingface.uploads import Uploads, tag_best
 from milepost.protocol.catalog import Entry
 from milepost.protocol.telemetry import StepRecord
 from milepost.recorder import RemoteCheckpointRecorder
@@ -58,6 +58,8 @@ class MilepostCallback(TrainerCallback):
                     f"{state.global_step}; pass resume_from_checkpoint=resume_path(trainer)"
                 )
             _timeline.go_on_from(self._connection, entry)
+            if ranks.rank() == 0:
+                tag_best(self._connection, state.best_model_checkpoint)
             self._resuming = None
         output = Path(str(args.output_dir))
         self._uploads = Uploads(self._recorder, output, state.global_step, args.save_only_model)

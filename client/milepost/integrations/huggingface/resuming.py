@@ -84,4 +84,13 @@ def _fetch(connection: Connection, entry: Entry, folder: Path) -> None:
 
 def _download(connection: Connection, entry: Entry, folder: Path) -> None:
     link, selector = locate(connection.link, reference(entry))
-    loading.load_files(connection, selector, folder, keys=None, overwrite=True, link=link)
+    fetched = loading.load_files(connection, selector, folder, keys=None, overwrite=True, link=link)
+    # The Trainer picks among a folder's files, and may prefer one that another job left there.
+    own = {Path(file.name).parts[0] for file in fetched.files}
+    if others := [path for path in folder.iterdir() if path.name not in own]:
+        aside = Path(tempfile.mkdtemp(prefix=f"not-of-{folder.name}-", dir=folder.parent))
+        for path in others:
+            path.rename(aside / path.name)
+        _log.warning(
+            "milepost: files in %s that are not of %s are now in %s", folder, reference(entry), aside
+        )

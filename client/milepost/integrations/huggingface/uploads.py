@@ -5,11 +5,14 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from milepost.connection import Connection
 from milepost.entry import CheckpointEntry
 from milepost.errors import InvalidRequest, RecorderError
+from milepost.integrations import _timeline
 from milepost.protocol.catalog import Entry
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.state import ranks
+from milepost.transfer.link import Link
 
 STATE, OPTIMIZER = "trainer_state.json", "optimizer.pt"
 _UNFINISHED = "checkpoint-is-incomplete.txt"
@@ -72,11 +75,21 @@ class Uploads:
 
     def _untag_others(self, save: Future[CheckpointEntry]) -> None:
         if save.exception() is None and not save.result().superseded:
-            route = f"/checkpoints/{save.result().version}/tags/{_BEST}"
             try:
-                self._recorder._link.briefly().call(Entry, "PUT", route, move=True)
+                _move_tag(self._recorder._link.briefly(), save.result())
             except RecorderError as error:
                 _log.warning("milepost: an earlier checkpoint keeps the tag %s for now: %s", _BEST, error)
+
+
+def tag_best(connection: Connection, best: str | None) -> None:
+    """After a rewind, the tag may be on a superseded entry, and not on the one that the Trainer will want."""
+    found = next(_timeline.history(connection, Path(best).name), None) if best else None
+    if found is not None and found.run == str(connection.link.address) and _BEST not in found.tags:
+        _move_tag(connection.link, found)
+
+
+def _move_tag(link: Link, entry: Entry) -> None:
+    link.call(Entry, "PUT", f"/checkpoints/{entry.version}/tags/{_BEST}", move=True)
 
 
 def _written(folder: Path) -> int | None:
