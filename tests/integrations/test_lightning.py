@@ -1,6 +1,7 @@
 import importlib
 import pickle
 import runpy
+import threading
 import time
 
 import pytest
@@ -135,6 +136,40 @@ def test_names_that_clash_links_tags_and_the_tuner_lose_nothing(job, open_run):
     assert job.resume_path(trainer) == f"milepost://{run.name}@{recorder.entry('last.ckpt').version}"
 
 
+@pytest.mark.filterwarnings("ignore:You.re resuming from a checkpoint that ended before the epoch")
+def test_a_best_of_weights_alone_outlives_a_restart_from_behind_its_successor(job, open_run):
+    def start(*callbacks):
+        whole = job.ModelCheckpoint("last", every_n_train_steps=4)
+        best = job.ModelCheckpoint("best", monitor="score", save_weights_only=True)
+        trainer = job.trainer(run, whole, best, *callbacks)
+        with pytest.raises(Crash):
+            job.fit(trainer)
+        RemoteCheckpointRecorder(run).wait()
+        return trainer.strategy.checkpoint_io.load_checkpoint(best.best_model_path)["global_step"]
+
+    run = open_run()
+    assert start(job.at_step(7, crash)) == 6
+    assert start(job.at_step(5, crash)) == 3
+
+
+def test_a_folder_within_the_earlier_one_is_moved_to_once(job, open_run):
+    run = open_run()
+    job.fit(job.trainer(run, job.top_two("a"), max_epochs=3))
+    job.fit(job.trainer(run, job.top_two("a/again")))
+    assert names(run) == ["epoch=1-step=6.ckpt", "epoch=4-step=15.ckpt", "last.ckpt"]
+
+
+def test_fit_waits_for_its_saves_even_as_a_second_try_in_an_except_block(job, proxy, open_run):
+    run = open_run()
+    reached, release = proxy.stall(lambda each: each.is_chunk, times=1)
+    threading.Thread(target=lambda: (reached.wait(30), time.sleep(0.5), release.set())).start()
+    try:
+        crash()
+    except Crash:
+        job.fit(job.trainer(run, max_epochs=1))
+    assert run.pending().saves == 0
+
+
 def test_a_fork_goes_on_from_its_parent_and_finds_its_best(job, open_run):
     parent = open_run()
     job.fit(job.trainer(parent, job.top_two("a"), max_epochs=3))
@@ -159,6 +194,10 @@ def test_an_attempt_starts_only_after_loading_and_never_on_a_guess(job, proxy, o
 
     with pytest.raises(RuntimeError, match="size mismatch"):
         job.fit(job.trainer(run), job.Net(width=9))
+    forgetful = job.trainer(run)
+    job.resume_path(forgetful)
+    with pytest.raises(InvalidRequest, match="pass ckpt_path"):
+        forgetful.fit(job.Net(), job.data(), job.data(1))
     proxy.go_down()
     with pytest.raises(ServiceUnavailable):
         job.resume_path(job.trainer(run))

@@ -85,8 +85,11 @@ class MilepostCheckpointIO(CheckpointIO):
 
     def teardown(self) -> None:
         if sys.exception() is None:  # or else this would hide the error; ending the run waits then
-            self._recorder.wait()
-            self._paths.sweep()
+            self._settle()
+
+    def _settle(self) -> None:
+        self._recorder.wait()
+        self._paths.sweep()
 
     def _source(self, path: str) -> str | None:
         self._recorder.wait()

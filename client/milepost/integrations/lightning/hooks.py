@@ -81,6 +81,11 @@ class Hooks(Callback):
         if (io := self._io) is None or vars(trainer)["fast_dev_run"]:
             return
         loaded = io._loaded.pop(str(trainer.ckpt_path), None)
+        if self.resuming and self.path and trainer.ckpt_path is None:
+            raise InvalidRequest(
+                f"{self._run.name} goes on from {self.path}, but fit begins anew; "
+                "pass ckpt_path=resume_path(trainer)"
+            )
         if loaded or (self.resuming and self.path is None):
             _timeline.go_on_from(io._connection, loaded)
         self.resuming = False
@@ -99,6 +104,11 @@ class Hooks(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._io is not None and trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
             self._io._scores = {trainer.global_step: numbers(trainer.callback_metrics)}
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Only after success. The plugin cannot tell that from failure, if `fit` is in an `except` block."""
+        if self._io is not None:
+            self._io._settle()
 
 
 def _savers(trainer: Trainer) -> list[ModelCheckpoint]:

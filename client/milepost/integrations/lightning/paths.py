@@ -26,6 +26,14 @@ def details(entry: Entry) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
+def is_resumable(entry: Entry) -> bool:
+    return bool(details(entry).get("resumable"))
+
+
+def _in_history(save: Future[Any]) -> bool:
+    return save.exception() is None and not save.result().superseded
+
+
 class Paths:
     """An entry is named after its file, and its metadata has the whole path, since two folders may clash."""
 
@@ -36,6 +44,8 @@ class Paths:
         # The paths that would be files by now.
         self.taken: set[str] = set()
         self._last_save: Future[Any] | None = None
+        # The version that a restarted job would resume from. It needs the top k of its own time.
+        self._resume_point: int | None = None
         # A path to delete once a save is stored, and whether that save is itself to be spared.
         self._doomed: collections.deque[tuple[str, Future[Any] | None, bool]] = collections.deque()
         self._deleting = threading.Lock()
@@ -54,17 +64,24 @@ class Paths:
 
     def survey(self) -> None:
         link = self._connection.link
-        self.taken |= {self._place(entry) for entry in link.api.pages(Entry, f"{link.path}/checkpoints")}
+        entries = list(link.api.pages(Entry, f"{link.path}/checkpoints"))
+        self.taken |= {self._place(entry) for entry in entries}
+        self._resume_point = max((each.version for each in entries if is_resumable(each)), default=None)
 
     def write(self, path: str, save: Future[Any]) -> None:
         """A save replaces what its path held."""
         self.taken.add(path)
         self._last_save = save
+        save.add_done_callback(self._note_resume_point)
         self._doom(path, spare_save=True)
 
     def remove(self, path: str) -> None:
         self.taken.discard(path)
         self._doom(path, spare_save=False)
+
+    def _note_resume_point(self, save: Future[Any]) -> None:
+        if _in_history(save) and is_resumable(save.result()):
+            self._resume_point = save.result().version
 
     def _doom(self, path: str, spare_save: bool) -> None:
         self._doomed.append((path, self._last_save, spare_save))
@@ -75,19 +92,22 @@ class Paths:
 
     def _sweep_quickly(self) -> None:
         with contextlib.suppress(ServiceUnavailable):  # the next sweep tries again
-            self.sweep(briefly=True)
+            self.sweep(training=True)
 
-    def sweep(self, briefly: bool = False) -> None:
-        """Nothing goes until the save that took its place is in the history."""
+    def sweep(self, training: bool = False) -> None:
+        """Nothing goes until the save that took its place is in the history, and a restart would keep it."""
         with self._deleting:
             while self._doomed:
                 path, save, spare_save = self._doomed[0]
                 if save is None:
-                    self._delete(path, None, briefly)
+                    self._delete(path, None, briefly=training)
                 elif not save.done():
                     return
-                elif save.exception() is None and not save.result().superseded:
-                    self._delete(path, save.result().version - spare_save, briefly)
+                elif _in_history(save):
+                    version = save.result().version
+                    if training and (self._resume_point or version) < version:
+                        return
+                    self._delete(path, version - spare_save, briefly=training)
                 self._doomed.popleft()
 
     def _delete(self, path: str, last_version: int | None, briefly: bool) -> None:
@@ -105,6 +125,6 @@ class Paths:
 
     def _place(self, entry: Entry) -> str:
         path: str = details(entry).get("path", "")
-        for old, new in self.moves:
+        for old, new in self.moves[len(details(entry).get("moves", [])) :]:  # those made since its save
             path = moved(path, old, new)
         return path

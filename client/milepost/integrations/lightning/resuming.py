@@ -8,7 +8,7 @@ from milepost.integrations import _timeline
 from milepost.integrations.lightning import hooks
 from milepost.integrations.lightning.checkpoints import SCHEME, MilepostCheckpointIO
 from milepost.integrations.lightning.logger import MilepostLogger
-from milepost.integrations.lightning.paths import details
+from milepost.integrations.lightning.paths import is_resumable
 
 
 def resume_path(trainer: Trainer, *, healthy: bool = False) -> str | None:
@@ -26,7 +26,7 @@ def resume_path(trainer: Trainer, *, healthy: bool = False) -> str | None:
     entry = _timeline.origin(
         io._connection,
         healthy,
-        lambda each: bool(details(each).get("resumable")),
+        is_resumable,
         "a checkpoint from MilepostCheckpointIO that holds more than the weights",
     )
     attached.resuming = True
