@@ -1,4 +1,5 @@
 import argparse
+import collections
 import csv
 import io
 import json
@@ -119,8 +120,14 @@ def test_a_step_record_compares_by_value_and_survives_json():
 
 def test_config_takes_what_training_scripts_have_and_merges(service, open_run):
     run = open_run(config=argparse.Namespace(lr=np.float32(0.5), out=Path("a/b"), dtype=torch.bfloat16))
-    run.log_config({"lr": 0.25, "seed": 2**80})
-    assert run.info().config == {"lr": 0.25, "out": "a/b", "dtype": "torch.bfloat16", "seed": str(2**80)}
+    run.log_config({"lr": 0.25, "seed": 2**80, "widths": collections.UserList([8, 4])})  # as OmegaConf's are
+    assert run.info().config == {
+        "lr": 0.25,
+        "out": "a/b",
+        "dtype": "torch.bfloat16",
+        "seed": str(2**80),
+        "widths": [8, 4],
+    }
 
 
 def test_a_config_grown_too_large_is_refused_without_taking_the_steps_with_it(service, open_run):

@@ -9,7 +9,7 @@ import operator
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableSequence
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import orjson
@@ -62,7 +62,7 @@ def plain(value: Any, where: str = "value", other: Callable[[Any], str] | None =
         if len(copy) < len(value):
             raise InvalidRequest(f"{where} has two keys that read the same as text")
         return copy
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, list | tuple | set | frozenset | MutableSequence) and type(value) is not bytearray:
         return [plain(item, where, other, depth + 1) for item in value]
     if other is None:
         raise InvalidRequest(f"{where} is a {type(value).__name__}, which JSON cannot hold")
