@@ -42,14 +42,15 @@ class S3Server(Server):
 
 
 class Minio(S3Server):
-    def __init__(self, folder):
-        self.program, self.port = program("minio", _HINT), free_ports()
+    def __init__(self, folder, region=""):
+        self.program, self.port, self.region = program("minio", _HINT), free_ports(), region
         super().__init__(folder)
 
     def launch(self):
         user, password = _CREDENTIALS.values()
         env = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "HOME": str(self.folder)}
         env |= dict.fromkeys(("MINIO_UPDATE", "MINIO_CALLHOME_ENABLE", "MINIO_BROWSER"), "off")
+        env["MINIO_SITE_REGION"] = self.region
         address = f"127.0.0.1:{self.port}"
         self.spawn(
             [self.program, "server", "--quiet", "--address", address, self.folder / "data"],

@@ -13,6 +13,7 @@ from milepost_server.catalog import installation, tables
 from milepost_server.catalog.database import Database
 from tests.rig import forking
 from tests.rig.process import free_ports
+from tests.rig.s3 import Minio
 
 
 def refusal(service):
@@ -115,3 +116,19 @@ def test_a_store_that_has_gone_is_not_mistaken_for_missing_chunks(new_service, o
     away.rename(blobs)
     assert service.request("GET", "/readyz").status == 200
     assert (recorder.load(), recorder.latest().damaged) == ("kept", False)
+
+
+def test_a_bucket_in_another_region_is_made_there_and_later_found_there(new_service, tmp_path):
+    with Minio(tmp_path / "minio", region="eu-west-1") as store:
+        env = store.new_bucket()
+        first = new_service(**env, AWS_REGION="eu-west-1")
+        with ExperimentRun("project/run") as run:
+            RemoteCheckpointRecorder(run).record("made")
+        first.kill()
+        # As on AWS, the service is given no endpoint. This variable sends boto3 to the test's store.
+        like_aws = {"MILEPOST_S3_ENDPOINT": None, "AWS_REGION": None, "AWS_ENDPOINT_URL": store.url}
+        new_service(**first.env | like_aws)
+        with ExperimentRun("project/run") as run:
+            recorder = RemoteCheckpointRecorder(run)
+            recorder.record("found")
+            assert [recorder.load(version=version) for version in (1, 2)] == ["made", "found"]

@@ -46,9 +46,12 @@ class S3Store:
     ) -> None:
         self._bucket, self._prefix = bucket, f"{prefix}/" if prefix else ""
         with _reaching():
-            session = boto3.Session()
+            session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
             self._client = _connect(session, endpoint)
-            self._ensure_bucket()
+            # boto3 follows AWS to a bucket's region for its own requests, but not for signed URLs.
+            if (region := self._ensure_bucket()) and not endpoint:
+                session = boto3.Session(region_name=region)
+                self._client = _connect(session, endpoint)
             # The host is part of the signature, so URLs for clients need a signer of their own.
             self._own, self._public = (
                 Signer(client, session.get_credentials(), bucket, self._prefix)
@@ -136,20 +139,22 @@ class S3Store:
                 return None
             raise
 
-    def _ensure_bucket(self) -> None:
+    def _ensure_bucket(self) -> str | None:
+        """Returns the region that the store says an existing bucket is in."""
         try:
-            self._client.head_bucket(Bucket=self._bucket)
+            return _region(self._client.head_bucket(Bucket=self._bucket))
         except ClientError as error:
             # A role confined to its prefix may be refused here. Wrong credentials fail again, more clearly.
             if _status(error) != 404:
-                return
-            region = self._client.meta.region_name
-            place: Any = {"CreateBucketConfiguration": {"LocationConstraint": region}}
-            try:
-                self._client.create_bucket(Bucket=self._bucket, **({} if region == "us-east-1" else place))
-            except ClientError as refusal:
-                if _status(refusal) != 409:  # another replica was quicker
-                    raise
+                return _region(error.response)
+        region = self._client.meta.region_name
+        place: Any = {"CreateBucketConfiguration": {"LocationConstraint": region}}
+        try:
+            self._client.create_bucket(Bucket=self._bucket, **({} if region == "us-east-1" else place))
+        except ClientError as refusal:
+            if _status(refusal) != 409:  # another replica was quicker
+                raise
+        return None
 
     def _cheapest_checksum(self) -> ChecksumKind:
         """CRC32 costs a third of MD5, but some stores accept it without checking. So send a wrong one."""
@@ -186,6 +191,11 @@ def _add_md5(request: Any, **_: Any) -> None:
     """boto3 no longer sends this header with DeleteObjects, and some stores insist on it."""
     if "Content-MD5" not in request.headers:
         request.headers["Content-MD5"] = uploads.checksum("md5", request.body)
+
+
+def _region(answer: Any) -> str | None:
+    region: str | None = answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
+    return region
 
 
 def _status(error: ClientError) -> int:

@@ -16,7 +16,7 @@ _USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 class Signer:
     def __init__(self, client: "S3Client", credentials: Any, bucket: str, prefix: str) -> None:
-        """One URL from the client shows the address, and the region that it has found the bucket in."""
+        """One URL from the client shows the bucket's address and the signature's scope."""
         sample = client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": f"{prefix}k"})
         parts = urlsplit(sample)
         self.origin, self._folder = f"{parts.scheme}://{parts.netloc}", parts.path.removesuffix("k")
