@@ -4,6 +4,8 @@ import base64
 import hashlib
 import re
 
+from milepost.errors import InvalidRequest
+
 HEADER = "Content-Digest"
 MISMATCH = "digest_mismatch"
 
@@ -30,3 +32,8 @@ class Check:
         return all(
             base64.b64encode(digest.digest()).decode().rstrip("=") == value for digest, value in self._digests
         )
+
+    def require(self) -> None:
+        """Refuse a request whose body does not pass."""
+        if not self.passes():
+            raise InvalidRequest("the body does not match its Content-Digest", MISMATCH)

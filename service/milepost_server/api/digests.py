@@ -4,7 +4,6 @@ from fastapi import FastAPI
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from milepost.errors import InvalidRequest
 from milepost.protocol import digests
 
 
@@ -33,8 +32,8 @@ def _checking(receive: Receive, check: digests.Check) -> Receive:
         message = await receive()
         if message["type"] == "http.request":
             check.update(message.get("body", b""))
-            if not message.get("more_body") and not check.passes():
-                raise InvalidRequest("the body does not match its Content-Digest", digests.MISMATCH)
+            if not message.get("more_body"):
+                check.require()
         return message
 
     return checked

@@ -72,8 +72,7 @@ class Body:
 
     def finish(self) -> tuple[list[Input], str]:
         """The files, and a digest of their names and bytes."""
-        if not self._check.passes():
-            raise InvalidRequest("the body does not match its Content-Digest", digests.MISMATCH)
+        self._check.require()
         if self._parts and not self._parts.complete:
             raise InvalidRequest("the multipart body is cut short")
         if not self._starts or not (self._size or self._parts):
