@@ -52,14 +52,11 @@ class S3Store:
             if (region := self._ensure_bucket()) and not endpoint:
                 session = boto3.Session(region_name=region)
                 self._client = _connect(session, endpoint)
+            credentials = session.get_credentials()
+            self._own = self._public = Signer(self._client, credentials, bucket, self._prefix)
             # The host is part of the signature, so URLs for clients need a signer of their own.
-            self._own, self._public = (
-                Signer(client, session.get_credentials(), bucket, self._prefix)
-                for client in (
-                    self._client,
-                    _connect(session, public_endpoint) if public_endpoint else self._client,
-                )
-            )
+            if public_endpoint:
+                self._public = Signer(_connect(session, public_endpoint), credentials, bucket, self._prefix)
             trusted: Any = os.environ.get("AWS_CA_BUNDLE") or True
             self._http = URLLib3Session(trusted, get_environ_proxies(self._own.origin), 10, _CONNECTIONS)
             self.checksum: ChecksumKind = self._cheapest_checksum() if checksum == "auto" else checksum
