@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from benchmarks.harness import empty_cache, serving, table
+from benchmarks.stall import report_slowdown, report_stalls
 from milepost import ExperimentRun, RemoteCheckpointRecorder
 from milepost.integrations.torch import clip_gradients
 
@@ -99,19 +100,9 @@ def measure(shape, rounds, folder):
             beside = []
             while not futures[0].done():
                 beside.append(seconds(lambda: run.log_step(training.step())))
-            steps.append([alone, statistics.mean(beside), sum(beside), sum(beside) - alone * len(beside)])
-        ours = stalls["record_async"][1:]
-        table(
-            ["stall", "seconds", "record_async over it", "seconds, first call"],
-            [
-                [name, statistics.median(rest), statistics.median(map(float.__truediv__, ours, rest)), first]
-                for name, (first, *rest) in stalls.items()
-            ],
-        )
-        medians = [statistics.median(column) for column in zip(*steps, strict=True)]
-        table(
-            ["seconds a step, alone", "beside an upload", "until it is done", "training time lost"], [medians]
-        )
+            steps.append((alone, beside))
+        report_stalls(stalls)
+        report_slowdown(steps)
         loads(training, recorder, file)
 
 

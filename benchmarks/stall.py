@@ -1,5 +1,6 @@
 """How long `record_async` holds training up, and how much training slows while the upload runs."""
 
+import operator
 import statistics
 import tempfile
 import time
@@ -30,26 +31,36 @@ def stalls(training, recorder):
             saving = dcp.async_save(state, checkpoint_id=folder, no_dist=True)
             theirs.append(time.perf_counter() - started)
             saving.result()
-    rows = [
-        [
-            name,
-            statistics.median(each[1:]),
-            statistics.median(a / b for a, b in zip(ours[1:], each[1:], strict=True)),
-            each[0],
-        ]
-        for name, each in times.items()
-    ]
-    table(["stall", "seconds", "record_async over it", "seconds, first call"], rows)
+    report_stalls(times)
 
 
 def slowdown(training, recorder):
-    rows = []
+    rounds = []
     for _ in range(3):
         alone = statistics.median(seconds(training.step) for _ in range(5))
         saving, beside = recorder.record_async(training.state()), []
         while not saving.done():
             beside.append(seconds(training.step))
-        rows.append([alone, statistics.mean(beside), sum(beside), sum(beside) - alone * len(beside)])
+        rounds.append((alone, beside))
+    report_slowdown(rounds)
+
+
+def report_stalls(times):
+    """From each way's seconds in each round. The first round stands apart."""
+    ours = times["record_async"][1:]
+    rows = [
+        [name, statistics.median(rest), statistics.median(map(operator.truediv, ours, rest)), first]
+        for name, (first, *rest) in times.items()
+    ]
+    table(["stall", "seconds", "record_async over it", "seconds, first call"], rows)
+
+
+def report_slowdown(rounds):
+    """From each round's seconds for a step alone, and for each step beside the upload."""
+    rows = [
+        [alone, statistics.mean(beside), sum(beside), sum(beside) - alone * len(beside)]
+        for alone, beside in rounds
+    ]
     medians = [statistics.median(column) for column in zip(*rows, strict=True)]
     table(["seconds a step, alone", "beside an upload", "until it is done", "training time lost"], [medians])
 
