@@ -7,6 +7,7 @@ import torch
 
 from milepost import StepRecord
 from tests.gpu.bits import bits
+from tests.integrations.crashing import Crash, crash
 from tests.rig.process import ROOT
 
 pytestmark = pytest.mark.filterwarnings(
@@ -15,14 +16,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:Detected call of `lr_scheduler.step",  # the scaler skips the first steps
     "ignore:`torch.jit.script:DeprecationWarning",
 )
-
-
-class Crash(Exception):
-    pass
-
-
-def crash():
-    raise Crash
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -17,6 +17,7 @@ from milepost import (
 )
 from tests.frozen import promises
 from tests.integrations import frugal
+from tests.integrations.crashing import Crash, crash
 from tests.rig.process import ROOT
 from tests.rig.proxy import Reply
 
@@ -25,14 +26,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*LeafSpec.* is deprecated:FutureWarning",
     "ignore:[GT]PU available but not used",
 )
-
-
-class Crash(Exception):
-    pass
-
-
-def crash():
-    raise Crash
 
 
 @pytest.fixture

@@ -17,16 +17,9 @@ from milepost import (
 )
 from tests.frozen import promises
 from tests.integrations import frugal
+from tests.integrations.crashing import Crash, crash
 from tests.rig.process import ROOT
 from tests.rig.proxy import Reply
-
-
-class Crash(Exception):
-    pass
-
-
-def crash():
-    raise Crash
 
 
 @pytest.fixture
