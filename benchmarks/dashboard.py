@@ -16,7 +16,7 @@ from benchmarks.harness import seconds, serving, table
 from milepost import ExperimentRun, RemoteCheckpointRecorder, Retention
 from milepost.history import points
 from milepost.protocol.references import Address
-from milepost_server.catalog import runs, tables
+from milepost_server.catalog import holders, runs, tables
 from milepost_server.catalog.database import Database
 from milepost_server.telemetry import series
 from tests.rig.browser import chromium
@@ -62,7 +62,7 @@ def fill(database):
     series.write(database, long, None, history(STEPS, 0))
     saves = [(long.id, version) for version in range(2, CHECKPOINTS + 1)]
     for number in range(1, RUNS):
-        key = runs.ensure(database, long.project, f"sweep-{number}")
+        key = holders.ensure_run(database, long.project, f"sweep-{number}", None, 300)
         series.write(database, key, None, history(2000, number))
         saves.append((key.id, 1))
     with database.write() as sql:

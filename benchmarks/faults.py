@@ -11,8 +11,9 @@ from pathlib import Path
 
 from benchmarks.harness import table
 from tests.faults import engine
+from tests.faults.company import SCENES
 from tests.faults.injection import KINDS, Fault
-from tests.faults.model import LEAKED, LOST, UNEXPECTED, WRONG
+from tests.faults.model import LEAKED, LOST, SIDELINED, UNEXPECTED, WRONG
 
 BACKENDS = ["postgres-minio"] * 3 + ["sqlite-folder"] * 2
 # Kills have the most stages to cover; a stall or an expiry takes seconds.
@@ -21,6 +22,7 @@ HEADINGS = {
     LOST: "acknowledged checkpoints lost",
     WRONG: "wrong loads or entries",
     LEAKED: "objects leaked",
+    SIDELINED: "wrong holders or states",
     UNEXPECTED: "errors of a wrong kind",
 }
 
@@ -62,6 +64,8 @@ def main(count, seed):
         ],
         [[*(report.seen[what] for what in seen), round(time.monotonic() - started)]],
     )
+    scenes = [*SCENES, "best spared", "highest spared"]
+    table([scene.replace("_", " ") for scene in scenes], [[report.seen[scene] for scene in scenes]])
     found = collections.Counter(kind for kind, _ in report.complaints)
     table(HEADINGS.values(), [[found[kind] for kind in HEADINGS]])
     if hits.total() < count:

@@ -1,23 +1,27 @@
 """What a run and its recorders share: the link, the cache, and this process's session."""
 
+import logging
 import os
-import secrets
 import threading
 from typing import Any
 
+from milepost.background.heartbeat import Heartbeat
 from milepost.background.outbox import Pending
 from milepost.background.session import Session
 from milepost.errors import InvalidRequest
-from milepost.protocol.catalog import Attempt, NewAttempt, Run, RunSettings
+from milepost.protocol import catalog
+from milepost.protocol.catalog import VISITOR, Attempt, NewAttempt, Pulse, Run, RunSettings
 from milepost.protocol.references import Address
 from milepost.transfer import config
 from milepost.transfer.api import Api
 from milepost.transfer.cache import Cache
 from milepost.transfer.disk import Disk
+from milepost.transfer.job import Job, new_id
 from milepost.transfer.link import Link
 from milepost.transfer.saving import Saver
 
 _starting = threading.Lock()
+_log = logging.getLogger("milepost")
 
 
 def _after_fork() -> None:
@@ -32,28 +36,28 @@ class Connection:
     """With `settings`, it opens the run for writing; without, it only reads."""
 
     def __init__(self, address: Address, endpoint: config.Endpoint, settings: RunSettings | None) -> None:
-        self.link, self.writable = Link(Api(endpoint), address), settings is not None
+        link, self.writable = Link(Api(endpoint), address), settings is not None
+        self.job = Job(link.path)
+        self.link = Link(link.api.on_behalf_of(self.job), address) if self.writable else link
         cache = Cache(Disk.configured(), filling=self.writable)
-        reply = self.link.api.request("PUT" if self.writable else "GET", self.link.path, settings)
-        self.opened = self.link.api.parse(Run, reply)
+        self.opened = self.link.call(Run, "PUT" if self.writable else "GET", "", settings)
         self.saver = Saver(cache, self.opened.parent)
-        self.attempt = self.opened.attempt
-        # This process made the run and has put nothing on its timeline, so there is nothing to supersede.
-        self.blank = reply.status == 201
+        self.job.run_id, self.job.attempt = self.opened.id, self.opened.attempt
+        if self.writable:
+            pulse = self.link.call(Pulse, "POST", "/heartbeat", catalog.Heartbeat(self.job.attempt, False))
+            self.job.trains, self.job.contact_at = pulse.standing == "holder", pulse.now
         # Where a save that has no step of its own belongs in the telemetry.
         self.logged_step: int | None = None
         # Another rank logs for this one.
         self.follows = False
-        self._session: Session | None = None
-        if self.writable:
-            self._session = Session(self.link, self.opened.id, self.attempt, self.saver, leads=True)
+        self._session = self._new_session(leads=True) if self.writable else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None}
 
     @property
     def cancelled(self) -> bool:
-        return bool(self._session and self._session.cancelled)
+        return bool(self._session and self._session.heartbeat.should_stop)
 
     def check_writable(self) -> None:
         if not self.writable:
@@ -67,8 +71,8 @@ class Connection:
         with _starting:
             if (session := self._active()) is None:
                 # One that failed to send everything leaves the run for this one to finish.
-                leads = bool(self._session and self._session.leads and self.pending())
-                session = self._session = Session(self.link, self.opened.id, self.attempt, self.saver, leads)
+                leads = bool(self._session and self._session.heartbeat.leads and self.pending())
+                session = self._session = self._new_session(leads)
         return session
 
     def unfinished(self) -> Session | None:
@@ -83,21 +87,48 @@ class Connection:
         session = self._session
         return session.outbox.pending() if session and session.pid == os.getpid() else Pending(0, 0, 0, None)
 
-    def start_attempt(self, version: int | None) -> Attempt:
-        wanted = NewAttempt(version, id=secrets.token_hex(16))
-        return self.link.call(Attempt, "POST", "/attempts", wanted)
+    def prepare_resume(self) -> None:
+        """Make sure that the latest checkpoint is the newest work, and not where an idle job resumed."""
+        beat = catalog.Heartbeat(self.job.attempt, leads=False, about_to_resume=True)
+        self.link.call(Pulse, "POST", "/heartbeat", beat)
 
-    def join_attempt(self, number: int, follows: bool = False) -> None:
+    def start_attempt(self, version: int | None, resumes: bool) -> Attempt:
         session = self.session()
-        self.attempt = session.outbox.attempt = number
-        self.logged_step = None
-        self.follows, session.leads = follows, session.leads and not follows
+        if resumes and self.job.id == VISITOR:  # it had ended, and now begins again
+            self.job.id, session.heartbeat.leads = new_id(), True
+        attempt = self.link.call(Attempt, "POST", "/attempts", NewAttempt(version, False, new_id(), resumes))
+        self.job.trains |= resumes
+        session.has_resumed |= resumes
+        for notice in attempt.warnings:
+            _log.warning("milepost: %s", notice.detail)
+        return attempt
+
+    def join_attempt(self, number: int) -> None:
+        self.session().heartbeat.join(number)
+        self.logged_step, self.follows = None, False
+
+    def follow(self, job_id: str, attempt: int) -> None:
+        """Become part of another rank's job, which logs and says how the run ends."""
+        heartbeat = self.session().heartbeat
+        if self.job.trains and self.job.id not in (job_id, VISITOR):
+            self.link.api.delete(f"{self.link.path}/holder")  # this rank may have been the one to make it
+        heartbeat.leads = False
+        self.join_attempt(attempt)
+        self.job.id, self.job.trains, self.follows = job_id, job_id != VISITOR, True
 
     def close(self, outcome: BaseException | str | None) -> None:
         """End this process's session: well, or with an error that is on its way up, or with a reason."""
+        session = self.unfinished()
         try:
-            if session := self.unfinished():
+            if session:
                 session.close(outcome)
         finally:
+            # Nobody would end the run again if a save after the end were to make this job its holder.
+            if session and session.heartbeat.leads and not self.pending():
+                self.job.id = VISITOR
             self.link.api.http.close()
             self.saver.free_memory()
+
+    def _new_session(self, leads: bool) -> Session:
+        heartbeat = Heartbeat(self.link, self.job, leads, self.opened.state == "cancelled")
+        return Session(self.link, self.job, self.saver, heartbeat)

@@ -165,8 +165,9 @@ class RemoteCheckpointRecorder(Catalogue):
             given["tags"] = [tags] if isinstance(tags, str) else list(tags)
         given["metadata"] = wire.plain(given.get("metadata", {}), "metadata")
         labels = wire.parse(Labels, {"name": label(name), "timestamp_secs": time.time(), **given})
-        self._connection.blank = False
-        return Order(labels, self._connection.attempt, self._policy, self._connection.logged_step)
+        job = self._connection.job
+        job.trains = True
+        return Order(labels, job.attempt, self._policy, self._connection.logged_step, job.stamp())
 
     def _snapshot(self, record: Any, convert_records: bool = True) -> Snapshot:
         state = snapshot(record, self.settings, convert_records=convert_records)

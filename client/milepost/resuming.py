@@ -34,15 +34,17 @@ def start_attempt(connection: Connection, loaded: Entry | None, leader: int, cat
     """Go on from what every rank has loaded. `catch_up` first sends what was written meanwhile."""
     leads = leader == ranks.rank()
 
-    def start() -> int:
-        own = loaded.version if loaded and loaded.run == str(connection.link.address) else None
-        if not leads or (connection.blank and own is None):
-            return connection.attempt
+    def start() -> tuple[str, int]:
         if catch_up:
             connection.session().outbox.catch_up()
-        return connection.start_attempt(own).number
+        own = loaded.version if loaded and loaded.run == str(connection.link.address) else None
+        number = connection.start_attempt(own, resumes=True).number
+        connection.join_attempt(number)
+        return connection.job.id, number
 
-    connection.join_attempt(ranks.together(start)[leader], follows=not leads)
+    started = ranks.together(lambda: start() if leads else None)[leader]
+    if started and not leads:
+        connection.follow(*started)
 
 
 def load_together(connection: Connection, into: Any, selector: Selector, strict: bool) -> CheckpointEntry:
@@ -61,6 +63,7 @@ def load_together(connection: Connection, into: Any, selector: Selector, strict:
 def find_origin(connection: Connection, selector: Selector) -> str | None:
     """The checkpoint to go on from. Only the service's word that there is none allows a fresh start."""
     link = connection.link
+    connection.prepare_resume()
     try:
         entry = link.find(selector)
     except CheckpointNotFound as error:
@@ -69,8 +72,13 @@ def find_origin(connection: Connection, selector: Selector) -> str | None:
         if connection.opened.parent is None:
             return None
         link, parent = locate(link, connection.opened.parent)
-        # The name may be that of another part of the parent's save point.
         entry = link.find(parent)
+        if entry.created_at > connection.opened.created_at:
+            raise CheckpointNotFound(
+                f"{connection.opened.parent}, which {connection.link.address} is a fork of, has been "
+                "deleted, and another run has its name now"
+            ) from None
+        # The name may be that of another part of the parent's save point.
         if selector.name in (None, entry.name) or entry.step is None:
             entry = link.find(dataclasses.replace(selector, version=entry.version))
         else:

@@ -75,6 +75,7 @@ class ExperimentRun:
         if not isinstance(record, StepRecord):
             raise InvalidRequest(f"log_step takes a StepRecord, not a {type(record).__name__}")
         if outbox := self._timeline(record.step):
+            self._connection.job.trains = True
             outbox.journal.steps.append(
                 (record.step, record.grad_norm, record.grad_norm_clipped, record.loss)
             )
@@ -160,25 +161,28 @@ class ExperimentRun:
         """Make this version the latest, or with None start over. What followed is superseded, not deleted."""
         version = wire.parse(Version | None, version, "version")
         self._connection.session().outbox.catch_up()
-        self._connection.join_attempt(self._connection.start_attempt(version).number)
+        self._connection.join_attempt(self._connection.start_attempt(version, resumes=False).number)
 
     @property
     def cancelled(self) -> bool:
-        """Whether somebody has cancelled the run. A job learns of it within a few seconds."""
+        """Whether this job should stop: the run was cancelled, rewound, deleted or taken over by another job.
+
+        It turns true within a few seconds.
+        """
         return self._connection.cancelled
 
     def finish(self) -> None:
-        """Wait for all saves and telemetry and mark the run finished. Raises if anything is not stored."""
+        """Wait for all saves and telemetry, and raise if any is not stored. The holder ends the run."""
         self._connection.close(None)
 
     def fail(self, reason: object) -> None:
-        """As `finish`, but mark the run failed."""
+        """As `finish`, but mark the run failed, unless another job that is alive holds it."""
         self._connection.check_writable()
         self._connection.close(str(reason))
 
     def _timeline(self, step: int) -> Outbox | None:
         connection = self._connection
-        connection.blank, connection.logged_step = False, max(step, connection.logged_step or 0)
+        connection.logged_step = max(step, connection.logged_step or 0)
         return None if connection.follows else connection.session().outbox
 
     def _log(self, level: Level, message: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from milepost.errors import IntegrityError, RecorderError
 from milepost.format import reader
-from milepost.protocol.catalog import Entry, Prune
+from milepost.protocol.catalog import Entry
 from milepost.protocol.uploads import Commit, Confirmed, NewObject, SignedPut, SignedPuts, Upload
 from milepost_server import mirror
 from milepost_server.catalog import commits, objects, retention, uploads
@@ -52,7 +52,7 @@ def confirm(service: Service, upload: UploadKey, ids: Sequence[str]) -> Confirme
 
 
 def commit(service: Service, upload: UploadKey, wanted: Commit) -> Entry:
-    database = service.database
+    database, lease_secs = service.database, service.settings.lease_secs
     if (entry := committed(service, upload)) is not None:
         return entry
     try:
@@ -68,10 +68,10 @@ def commit(service: Service, upload: UploadKey, wanted: Commit) -> Entry:
         num_tensors=len(manifest.named_tensors()),
         has_nan=any(tensor.has_nan for tensor in manifest.tensors),
     )
-    entry, retention_is_due = commits.commit(database, upload, checked, wanted, contents)
+    entry, retention_is_due = commits.commit(database, upload, checked, wanted, contents, lease_secs)
     try:
-        if retention_is_due and retention.is_quick(database, upload.run, entry.version):
-            retention.prune(database, upload.run, Prune())
+        if retention_is_due:
+            entry.warnings.extend(retention.after_commit(database, upload.run, entry.version))
     except RecorderError as error:  # the entry is safe, and collection will see that retention is due
         _log.warning("retention for %s must wait: %s", upload.run, error)
     mirror.flush(service, upload.run.id)

@@ -51,8 +51,9 @@ def test_a_rewind_supersedes_what_followed_and_can_be_undone(any_database, open_
     assert (recorder.latest().version, recorder.entry(best=True).version) == (1, 1)
     assert (versions(recorder), versions(recorder, superseded=True)) == ([1], [1, 2, 3])
     assert recorder.load(version=3) == {"step": 6}
+    assert recorder.load(tag="old") == {"step": 6}
     with pytest.raises(CheckpointNotFound, match="version 3 matches, but is superseded"):
-        recorder.load(tag="old")
+        recorder.load(step=6)
     train(recorder, range(3, 5), 2.0, save_at=[3, 4])
     assert (versions(recorder), recorder.latest().attempt) == ([1, 4, 5], 2)
 
@@ -162,9 +163,11 @@ def test_a_run_ends_finished_or_failed_with_the_reason(service, open_run):
         assert run.info().state == "running"
     assert run.info().state == "finished"
     with pytest.raises(ZeroDivisionError), open_run() as run:
+        RemoteCheckpointRecorder(run).resume({})
         print(1 / 0)
     assert (run.info().state, run.info().reason) == ("failed", "ZeroDivisionError: division by zero")
     with open_run() as run:
+        RemoteCheckpointRecorder(run).resume({})
         assert run.info().reason is None
         run.fail("out of data")
     assert (run.info().state, run.info().reason) == ("failed", "out of data")

@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from milepost import InvalidRequest, RecorderError, RemoteCheckpointRecorder, Retention, ServiceUnavailable
+from milepost import (
+    InvalidRequest,
+    RecorderError,
+    RemoteCheckpointRecorder,
+    Retention,
+    ServiceUnavailable,
+    StepRecord,
+)
 from milepost.cli.main import app
 from milepost.cli.names import complete
 from milepost.transfer.config import remember_local_server
@@ -76,6 +83,8 @@ def test_one_kind_of_name_serves_for_tag_pull_diff_and_rewind(run, open_run, tmp
 
 def test_a_push_leaves_a_running_job_running(run, open_run, tmp_path):
     job = open_run()
+    job.log_step(StepRecord(9, 1.0))
+    job.flush()
     milepost("push", tmp_path / "state.npz", run)
     assert job.info().state == "running"
 

@@ -116,7 +116,9 @@ def test_a_writer_compares_downloads_tags_deletes_and_cancels(page, visit, open_
     expect(page.locator(".tag")).to_have_count(1)
     assert recorder.entry().tags == ["keep"]
 
+    open_run("offshoot", parent=f"{run.name}@2")
     button(page, "Delete").click()
+    expect(page.get_by_role("dialog")).to_contain_text(re.compile("is tagged.*resume from it: offshoot"))
     confirm(page, "Delete")
     assert len(recorder.entries()) == 2
     page.get_by_label("Delete it all the same").check()

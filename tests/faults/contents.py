@@ -30,13 +30,23 @@ def file(step):
     return _drifting(step, 270_000).tobytes()
 
 
+def loss(step):
+    """It goes up and down, so that the best checkpoint is seldom among the last."""
+    return (step * 7919 % 101 + 1 / step) / 100
+
+
+def skew_secs(seed):
+    """How wrong a clock is: by up to five days, either way."""
+    return (seed * 7919 % 11 - 5) * 86400
+
+
 def labels(step, name):
     return {
         "name": name,
         "step": step,
-        "metrics": {"loss": 1 / step},
+        "metrics": {"loss": loss(step)},
         "metadata": {"seen": step * 1234567},
-        "timestamp_secs": 1_700_000_000.0 + step,
+        "timestamp_secs": 1_700_000_000.0 + skew_secs(step),
     }
 
 

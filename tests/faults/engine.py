@@ -12,12 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from tests.faults import contents, stages
+from tests.faults.company import SCENES, Company
 from tests.faults.injection import Injection
 from tests.faults.model import LEAKED, LOST, UNEXPECTED, WRONG, Model
 from tests.faults.world import World
 
 # A fault may miss: a disk that is full has room for a write in place, or an action skips the stage.
 _TRIES = 4
+_FAULTS_A_SCENE = 5
 _COLLECTION_SECS = 3
 
 
@@ -53,6 +55,8 @@ class _Trial:
     def __init__(self, world, random, tell):
         self._world, self._random, self._tell = world, random, tell
         self._model, self._steps, self._report = Model(), itertools.count(1), Report()
+        self._company = Company(world, self._model, random, self._step_to_save)
+        self._scenes, self._planned = itertools.cycle(SCENES), []
 
     def run(self, faults, stopped):
         world, model = self._world, self._model
@@ -62,6 +66,8 @@ class _Trial:
             if any(self._strike(fault) for _ in range(_TRIES)):
                 self._report.hits.append(fault)
             self._file_complaints(fault)
+            if number % _FAULTS_A_SCENE == 0:
+                self._play(next(self._scenes))
             if number % 50 == 0:
                 self._tell(f"{number} of {len(faults)} on one installation")
         self._check_loads(model.kept())
@@ -81,11 +87,29 @@ class _Trial:
             self._tell(f"{kind}, at {when}: {text}")
         self._model.complaints.clear()
 
-    def _strike(self, fault):
-        action = self._random.choice(stages.ACTIONS[fault.stage])
+    def _play(self, scene):
+        self._prepare("resume")
+        self._act("resume")
+        self._company.play(scene)
+        self._check_telemetry()
+        self._file_complaints(scene)
+
+    def _step_to_save(self):
+        """Now and then the steps go backward, for longer than the last few checkpoints reach."""
+        if not self._planned:
+            self._planned = [
+                next(self._steps) for _ in range(self._random.choice([1] * 7 + [contents.KEEP_LAST + 2]))
+            ]
+        return self._planned.pop()
+
+    def _prepare(self, action):
         for _ in range(contents.KEEP_LAST):
             if needed := self._lacking(action):
                 self._act(needed)
+
+    def _strike(self, fault):
+        action = self._random.choice(stages.ACTIONS[fault.stage])
+        self._prepare(action)
         injection = Injection(self._world, fault, random.Random(self._random.random()))
         self._act(action, fault, injection)
         return injection.hit.is_set()
@@ -103,7 +127,7 @@ class _Trial:
         kept = model.kept()
         match action:
             case "save" | "save_in_background" | "upload":
-                steps = [next(self._steps) for _ in range(2 if action == "save_in_background" else 1)]
+                steps = [self._step_to_save() for _ in range(2 if action == "save_in_background" else 1)]
                 for step in steps:
                     model.offer(step, "file" if action == "upload" else "state")
                 return steps, None

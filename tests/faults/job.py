@@ -15,6 +15,7 @@ import urllib3
 
 import milepost
 from tests.faults import contents
+from tests.rig.waiting import eventually
 
 
 def say(**event):
@@ -24,7 +25,7 @@ def say(**event):
 class Job:
     def __init__(self, address, mode, folder):
         self.folder = folder
-        retention = milepost.Retention(keep_last=contents.KEEP_LAST) if mode == "write" else None
+        retention = milepost.Retention(contents.KEEP_LAST, 1, "loss") if mode == "write" else None
         self.run = milepost.ExperimentRun(address, mode=mode, retention=retention)
         self.recorder = milepost.RemoteCheckpointRecorder(self.run, full_every=3, delta_threshold_bytes=0)
         self.url = "{}/v1/projects/{}/runs/{}".format(os.environ["MILEPOST_URL"], *address.split("/"))
@@ -33,6 +34,16 @@ class Job:
     def send_spool(self):
         self.run.flush()
         self.recorder.wait()
+
+    def visit(self, crashes):
+        self.run.log_metrics(0, {"score": 1})
+        self.run.__exit__(None, OSError("a visitor's trouble") if crashes else None, None)
+
+    def finish(self):
+        self.run.finish()
+
+    def wait_until_cancelled(self):
+        eventually(lambda: self.run.cancelled)
 
     def save(self, step):
         say(saved=vars_of(self.recorder.record(contents.state(step), **description(step))), step=step)
@@ -109,7 +120,7 @@ def description(step):
 
 
 def vars_of(entry):
-    return {name: getattr(entry, name) for name in entry.__dataclass_fields__}
+    return {name: getattr(entry, name) for name in entry.__dataclass_fields__.keys() - {"warnings"}}
 
 
 class Echo(logging.Handler):
@@ -120,6 +131,7 @@ class Echo(logging.Handler):
 if __name__ == "__main__":
     logging.getLogger("milepost").addHandler(Echo())
     logging.getLogger("milepost").setLevel(logging.DEBUG)
+    time.time = lambda now=time.time: now() + contents.skew_secs(os.getpid())
     job = None
     for line in sys.stdin:
         action, *arguments = json.loads(line)

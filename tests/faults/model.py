@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tests.faults import contents
 
-LOST, WRONG, LEAKED, UNEXPECTED = "lost", "wrong", "leaked", "unexpected"
+LOST, WRONG, LEAKED, SIDELINED, UNEXPECTED = "lost", "wrong", "leaked", "sidelined", "unexpected"
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,13 @@ class Model:
 
     def kept(self):
         """The versions that retention may not take."""
-        newest = sorted(self.entries)[-contents.KEEP_LAST :]
-        return [version for version, saved in sorted(self.entries.items()) if saved.tags or version in newest]
+        ruled = {*sorted(self.entries)[-contents.KEEP_LAST :], *self.best_and_highest()}
+        return [version for version, saved in sorted(self.entries.items()) if saved.tags or version in ruled]
+
+    def best_and_highest(self):
+        steps = {version: saved.step for version, saved in self.entries.items()}
+        best = min(steps, key=lambda version: contents.loss(steps[version]), default=None)
+        return best, max(steps, key=steps.get, default=None)
 
     def offer(self, step, name):
         self._offered[step] = Saved(step, name, frozenset(contents.first_tags(step)))
@@ -72,12 +77,24 @@ class Model:
         self.seen["taken by retention"] += len(outcome.keys() - listed.keys())
         self._highest = max([self._highest, *self.entries])
         self.entries = {version: saved for version, saved in outcome.items() if version in listed}
+        last = sorted(self.entries)[-contents.KEEP_LAST :]
+        for what, version in zip(("best", "highest"), self.best_and_highest(), strict=True):
+            self.seen[f"{what} spared"] += bool(new) and version not in last
         return [version for version in new if version in self.entries]
 
     def check_load(self, version, fingerprint):
         self.seen["loads"] += 1
         if fingerprint != self.entries[version].fingerprint:
             self.complain(WRONG, f"version {version} loaded as something else")
+
+    def check_superseded_load(self, step, fingerprint):
+        self.seen["loads"] += 1
+        if fingerprint != Saved(step, "state", frozenset()).fingerprint:
+            self.complain(WRONG, f"the superseded save of step {step} loaded as something else")
+
+    def rewind(self, version):
+        self.entries = {each: saved for each, saved in self.entries.items() if each <= version}
+        self.resume(acknowledged=True)
 
     def log(self, steps, acknowledged):
         for allowed, required in self._logged.values():
@@ -120,6 +137,8 @@ class Model:
                 yield from _mislabelled(saved, listed[version])
             elif saved.tags or sum(other > version for other in self.entries) < contents.KEEP_LAST:
                 yield LOST, f"version {version} is gone"
+            elif version in self.best_and_highest():
+                yield LOST, f"version {version}, the best or the one at the highest step, is gone"
         for version in listed.keys() & (self.entries.keys() - outcome.keys()):
             yield WRONG, f"version {version} was deleted, and is still there"
 

@@ -1,6 +1,7 @@
 """The short form. benchmarks/faults.py is the long one."""
 
 from tests.faults import engine
+from tests.faults.company import SCENES
 from tests.faults.injection import KINDS, Fault
 from tests.faults.stages import SAVE
 
@@ -49,3 +50,4 @@ def test_no_fault_loses_a_checkpoint_changes_a_load_or_leaks_an_object(tmp_path)
     assert report.hits == ON_S3 + EMBEDDED + SLOW
     assert {fault.kind for fault in report.hits} == KINDS.keys()
     assert all(report.seen[what] for what in ("acknowledged", "deltas", "loads", "taken by retention"))
+    assert all(report.seen[what] for what in (*SCENES, "best spared", "highest spared"))

@@ -91,6 +91,7 @@ class World:
                 "MILEPOST_RETRY_SECS": str(RETRY_SECS),
             }
             self.client = own(Client(folder, "write", env | exposed))
+            self.guest = own(Client(folder, "write", env | {"MILEPOST_CACHE_DIR": str(folder / "guest")}))
             # With no cache, so that what it loads is what the store has.
             uncached = {"MILEPOST_CACHE_DIR": str(folder / "no-cache"), "MILEPOST_CACHE_BYTES": "0"}
             self.auditor = own(Client(folder, "read", env | uncached))
@@ -101,14 +102,14 @@ class World:
         items, cursor = [], ""
         while cursor is not None:
             path = f"{RUN}{route}{'&' if '?' in route else '?'}limit=1000{cursor and '&cursor=' + cursor}"
-            page = self._insist("GET", path).json()
+            page = self.insist("GET", path).json()
             items, cursor = items + page["items"], page["next"]
         return items
 
     def delete_everything(self):
         """Returns the objects that are left once collection has had its time."""
         self.client.close()
-        self._insist("DELETE", f"{RUN}?force=true")
+        self.insist("DELETE", f"{RUN}?force=true")
         deadline = time.monotonic() + 30
         while (left := self._objects()) and time.monotonic() < deadline:
             time.sleep(0.3)
@@ -132,9 +133,11 @@ class World:
             keys = [os.path.relpath(f"{at}/{name}", root) for at, _, names in os.walk(root) for name in names]
         return [key for key in keys if not key.startswith("_milepost/")]
 
-    def _insist(self, method, path):
+    def insist(self, method, path, body=None):
         deadline = time.monotonic() + 30
-        while (reply := self.service.request(method, path)).status >= 500 and time.monotonic() < deadline:
+        while (
+            reply := self.service.request(method, path, json=body)
+        ).status >= 500 and time.monotonic() < deadline:
             time.sleep(0.2)
         assert reply.status < 300, (path, reply.data, self.service.log()[-2000:])
         return reply

@@ -111,3 +111,9 @@ def fit(trainer, model=None, batches=3, **options):
 
 def at_step(step, act):
     return LambdaCallback(on_train_batch_end=lambda trainer, *_: trainer.global_step == step and act())
+
+
+class ByEpoch(Net):
+    def training_step(self, batch):
+        self.log("fit", [3.0, 1.0, 2.0][self.current_epoch], on_step=False, on_epoch=True)
+        return super().training_step(batch)

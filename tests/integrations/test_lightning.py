@@ -12,6 +12,7 @@ from milepost import (
     InvalidRequest,
     RecorderError,
     RemoteCheckpointRecorder,
+    Retention,
     ServiceUnavailable,
     StepRecord,
 )
@@ -143,6 +144,26 @@ def test_a_best_of_weights_alone_outlives_a_restart_from_behind_its_successor(jo
     run = open_run()
     assert start(job.at_step(7, crash)) == 6
     assert start(job.at_step(5, crash)) == 3
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step` but have no `val_dataloader`")
+@pytest.mark.parametrize("validates", [True, False])
+@pytest.mark.parametrize("how", [{}, {"save_weights_only": True}, {"monitor": None}, {"logger": False}])
+def test_a_checkpoint_carries_the_value_that_lightning_saw(validates, how, job, open_run):
+    run, options = open_run(retention=Retention(keep_last=1, keep_best=1, metric="fit")), dict(how)
+    logger = {"logger": options.pop("logger")} if "logger" in how else {}
+    saver = job.ModelCheckpoint(**{"monitor": "fit", "save_top_k": -1} | options)
+    trainer = job.trainer(run, saver, max_epochs=3, **logger)
+    trainer.fit(job.ByEpoch(), job.data(), job.data(1) if validates else None)
+    entries = RemoteCheckpointRecorder(run).entries()
+    assert [(entry.step, entry.metrics["fit"]) for entry in entries] == [(6, 1), (9, 2)]
+
+
+def test_a_checkpoint_between_validations_does_not_inherit_a_score(job, open_run):
+    savers = [job.ModelCheckpoint("a", save_top_k=-1), job.ModelCheckpoint("b", every_n_train_steps=7)]
+    job.fit(job.trainer(run := open_run(), *savers, max_epochs=3))
+    scores = {entry.step: entry.metrics.get("score") for entry in RemoteCheckpointRecorder(run).entries()}
+    assert scores == {3: 5, 6: 1, 7: None, 9: 4}
 
 
 def test_a_folder_within_the_earlier_one_is_moved_to_once(job, open_run):

@@ -54,6 +54,11 @@ class Collector:
         self._backdate(tables.uploads.c.expires_at)
         self._backdate(tables.leases.c.expires_at)
 
+    def silence_holders(self):
+        key = projects.find(self.replica.database, self.project)
+        with self.replica.database.write() as sql:
+            sql.execute(sa.update(tables.runs).filter_by(project_id=key.id).values(heartbeat_at=1))
+
     def objects(self):
         """The project's objects in the store, with their sizes."""
         uid = projects.find(self.replica.database, self.project).uid

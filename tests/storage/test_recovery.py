@@ -17,7 +17,7 @@ from milepost import (
     StepRecord,
     TooLarge,
 )
-from milepost_server.catalog import projects, records, runs, tables
+from milepost_server.catalog import holders, projects, records, tables
 from tests.storage.collector import EAGER, Collector, nudged, weights
 
 BIG = 400_000
@@ -129,6 +129,30 @@ def test_the_store_alone_brings_back_projects_runs_entries_and_tags(
     assert service.request("GET", "/v1/projects").json()["items"][0]["used_bytes"] == 0
 
 
+def test_the_store_alone_knows_the_best_by_a_logged_metric_and_who_got_the_run_back(
+    new_service, backend_env, open_run, project
+):
+    service = new_service(**EAGER)
+    trainer = RemoteCheckpointRecorder(open_run(retention=Retention(keep_best=1, metric="m")))
+    for step, value in enumerate([5, 1, 4]):
+        if step == 2:
+            (idle := RemoteCheckpointRecorder(open_run())).resume({})
+        trainer.run.log_metrics(step, {"m": value})
+        trainer.record({"step": step}, step=step)
+    idle.run.finish()
+    assert idle.record({}, step=9).superseded
+    before = catalogue(service, project)
+
+    lose_database(service, backend_env, "sqlite")
+    admin(service, "recover")
+    service.start()
+    assert (catalogue(service, project), trainer.run.metrics()) == (before, {})
+    trainer.run.log_metrics(3, {"m": 3})
+    trainer.record({"step": 3}, step=3)
+    trainer.run.finish()
+    assert ([entry.step for entry in trainer.entries()], trainer.run.info().state) == ([1, 3], "finished")
+
+
 @pytest.mark.parametrize("under_a_running_service", [False, True])
 def test_an_old_backup_is_mended_without_reusing_a_version(
     under_a_running_service, new_service, open_run, project, tmp_path, monkeypatch, empty_cache
@@ -160,7 +184,7 @@ def test_an_old_backup_is_mended_without_reusing_a_version(
     with contextlib.closing(Collector(service, project)) as collector:
         late = collector.replica.database  # as used by a request that was let in before the restore was seen
         with pytest.raises(ServiceUnavailable):
-            runs.ensure(late, projects.find(late, project), "late")
+            holders.ensure_run(late, projects.find(late, project), "late", None, 300)
     admin(service, "recover")
     wait_until_ready(service)
     assert catalogue(service, project) == before

@@ -137,7 +137,7 @@ class Lane:
         # A future may be kept for long, and the cause's frames would keep a transfer's buffers with it.
         traceback.clear_frames(cause.__traceback__)
         error.__cause__ = cause
-        if not self.failures:
+        if parcel.inherited or not self.failures:
             _log.error("milepost: %s", error)
         if not parcel.inherited:
             self.failures.append(error)

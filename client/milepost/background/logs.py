@@ -54,7 +54,7 @@ class Journal:
 class LogParcel(Parcel):
     suffix = spool.LOG
 
-    def __init__(self, folder: Spool, source: tuple[int, list[_Call]] | Path) -> None:
+    def __init__(self, folder: Spool, source: tuple[int | None, list[_Call]] | Path) -> None:
         if isinstance(source, Path):
             super().__init__(folder, f"the telemetry in {source}", source)
             self._content = None
@@ -69,7 +69,7 @@ class LogParcel(Parcel):
             file, size = spool.open_body(self.path)
             with file:
                 content = orjson.loads(file.read(size))
-        refusals = []
+        link, refusals = link.as_visitor() if self.inherited else link, []
         for method, route, body in content["calls"]:
             try:
                 link.api.request(method, link.path + route, orjson.dumps(body), attempt=content["attempt"])

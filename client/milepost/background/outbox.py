@@ -14,10 +14,12 @@ from milepost.background.parcel import Parcel
 from milepost.background.saves import SaveParcel
 from milepost.background.spool import LOG, SAVE, Origin, Spool
 from milepost.background.tasks import TaskParcel
-from milepost.entry import CheckpointEntry
+from milepost.entry import CheckpointEntry, reference
 from milepost.errors import InvalidRequest, RecorderError, ServiceUnavailable, SpoolFull
 from milepost.format.tensors import Snapshot
+from milepost.protocol.catalog import Entry
 from milepost.state.staging import Staging
+from milepost.transfer.job import Job
 from milepost.transfer.link import Link
 from milepost.transfer.saving import Order, Saver
 
@@ -45,12 +47,12 @@ class Pending:
 class Outbox:
     """Saves and telemetry each have a lane, so that a long upload does not hold up a live chart."""
 
-    def __init__(
-        self, link: Link, run_id: str, attempt: int, saver: Saver, on_tick: Callable[[], None]
-    ) -> None:
-        self.journal, self.attempt = Journal(), attempt
+    def __init__(self, link: Link, job: Job, saver: Saver, on_tick: Callable[[], None]) -> None:
+        assert job.run_id is not None
+        self.journal, self._job = Journal(), job
+        self._warned_of: set[str] = set()
         self._link, self._saver, self._on_tick = link, saver, on_tick
-        self._spool = Spool(saver.cache.disk, Origin(link.api.url, link.address, run_id))
+        self._spool = Spool(saver.cache.disk, Origin(link.api.url, link.address, job.run_id, job.stamp()))
         self._adopted: list[Spool] = []
         hasty = link.within(_PATIENCE_SECS)
         self._logs = Lane(hasty, self._tick, self._weather)
@@ -207,11 +209,18 @@ class Outbox:
         self, link: Link, snapshot: Snapshot, order: Order, advance: Callable[[int], None] = lambda _: None
     ) -> CheckpointEntry:
         entry = self._saver.save(link, snapshot, order, self.settle_telemetry, advance)
-        if entry.superseded:
-            _log.warning(
-                "milepost: %s@%d is superseded: the run has moved on since", entry.run, entry.version
-            )
+        self.acknowledge(entry)
         return CheckpointEntry._holding(entry, snapshot)
+
+    def acknowledge(self, entry: Entry) -> None:
+        """Tell the user what the service said of a save: that it is superseded, or else each warning once."""
+        self._job.note_time(entry.created_at)
+        if entry.superseded:
+            _log.warning("milepost: %s is superseded: the run has moved on since", reference(entry))
+        for notice in entry.warnings:
+            if notice.code not in self._warned_of:
+                self._warned_of.add(notice.code)
+                _log.warning("milepost: %s", notice.detail)
 
     def settle_telemetry(self) -> None:
         """A resumed job should find the history up to its checkpoint; but the checkpoint matters more."""
@@ -223,7 +232,9 @@ class Outbox:
         with self._packing:
             try:
                 if self.journal:
-                    self._logs.put(LogParcel(self._spool, (self.attempt, self.journal.take())))
+                    calls = self.journal.take()
+                    attempt = self._job.attempt if self._job.trains else None
+                    self._logs.put(LogParcel(self._spool, (attempt, calls)))
             except Exception as error:  # such as a device's fault, on reading a logged tensor
                 self._logs.failures.append(RecorderError(f"telemetry was lost: {error!r}"))
 
@@ -266,5 +277,7 @@ def _raise_first(lane: Lane) -> None:
     failures = [lane.failures.popleft() for _ in range(len(lane.failures))]
     for later in failures[1:4]:
         failures[0].add_note(f"Also: {later}")
+    if len(failures) > 4:
+        failures[0].add_note(f"And {len(failures) - 4:,} more.")
     if failures:
         raise failures[0]

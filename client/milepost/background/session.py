@@ -6,12 +6,13 @@ import logging
 import multiprocessing.util
 import os
 import sys
-import threading
-import time
 
+from milepost.background.heartbeat import Heartbeat
 from milepost.background.outbox import Outbox
 from milepost.errors import RecorderError
-from milepost.protocol.catalog import Heartbeat, Pulse, RunChange
+from milepost.protocol.catalog import RunChange
+from milepost.protocol.fields import shortened
+from milepost.transfer.job import Job
 from milepost.transfer.link import Link
 from milepost.transfer.saving import Saver
 
@@ -22,14 +23,12 @@ _log = logging.getLogger("milepost")
 
 
 class Session:
-    """Only the process that opened the run `leads`: a child that inherits it does not end it by exiting."""
-
-    def __init__(self, link: Link, run_id: str, attempt: int, saver: Saver, leads: bool) -> None:
-        self.pid, self.cancelled = os.getpid(), False
-        self._link, self.leads = link, leads
-        self._beat_at, self._beating = time.monotonic() + 1, threading.Lock()
-        self.outbox = Outbox(link, run_id, attempt, saver, self._beat)
+    def __init__(self, link: Link, job: Job, saver: Saver, heartbeat: Heartbeat) -> None:
+        self.pid, self.heartbeat = os.getpid(), heartbeat
+        self._link, self._job = link, job
+        self.outbox = Outbox(link, job, saver, heartbeat.beat_if_due)
         self.closed = False
+        self.has_resumed = False
         self.outbox.adopt_orphans()
         self.outbox.start()
         atexit.register(self._at_exit)
@@ -42,7 +41,7 @@ class Session:
     def close(self, outcome: BaseException | str | None) -> None:
         """End well, or for a reason, or with an error that trouble in closing must not hide."""
         if not isinstance(outcome, BaseException):
-            self._end(outcome)
+            self._end(outcome, declared=outcome is not None)
         elif isinstance(outcome, SystemExit) and not outcome.code:
             self._end(None)
         else:
@@ -52,14 +51,16 @@ class Session:
             except RecorderError as trouble:
                 _log.error("milepost: %s", trouble)
 
-    def _end(self, reason: str | None, interrupted: bool = False) -> None:
+    def _end(self, reason: str | None, interrupted: bool = False, declared: bool = False) -> None:
         """End as failed if there is a reason, or if anything could not be stored; else as finished."""
         atexit.unregister(self._at_exit)
         if self._finalizer:
             self._finalizer.cancel()
         try:
             self._close_outbox(_INTERRUPTED_SECS if interrupted else None)
-            self._report(self._link.briefly() if reason else self._link, reason)
+            if self.has_resumed and self.heartbeat.leads and not interrupted:
+                self.heartbeat.wait_for_displaced_job()
+            self._report(self._link.briefly() if reason else self._link, reason, declared)
         except RecorderError as error:
             with contextlib.suppress(RecorderError):
                 self._report(self._link.briefly(), reason or str(error))
@@ -70,7 +71,7 @@ class Session:
         try:
             self.outbox.close(timeout)
         finally:
-            self.closed = True
+            self.closed = self.heartbeat.stopped = True
 
     def _at_exit(self) -> None:
         if os.getpid() != self.pid or self.closed:
@@ -83,24 +84,16 @@ class Session:
         except RecorderError as error:
             _log.error("milepost: %s: %s", self._link.address, error)
 
-    def _report(self, link: Link, reason: str | None) -> None:
-        if self.leads:
-            text = reason and printable(reason)[:_REASON_CHARACTERS]
+    def _report(self, link: Link, reason: str | None, declared: bool = False) -> None:
+        """A visitor's end is not the run's, but it may declare a run failed that no live job holds."""
+        if self.heartbeat.leads:
             change = RunChange(
-                state="finished" if reason is None else "failed", reason=text, attempt=self.outbox.attempt
+                state="finished" if reason is None else "failed",
+                reason=reason and shortened(printable(reason), _REASON_CHARACTERS),
+                attempt=None if declared and not self._job.trains else self._job.attempt,
             )
-            with self._beating:  # a heartbeat that arrived later would make the run running again
+            with self.heartbeat.lock:
                 link.api.request("PATCH", link.path, change)
-
-    def _beat(self) -> None:
-        # An outage shows when there is something to send.
-        with self._beating, contextlib.suppress(RecorderError):
-            if time.monotonic() < self._beat_at or self.closed:
-                return
-            attempt, self._beat_at = self.outbox.attempt, time.monotonic() + 5
-            pulse = self._link.briefly().call(Pulse, "POST", "/heartbeat", Heartbeat(attempt, self.leads))
-            self._beat_at = time.monotonic() + pulse.next_in_secs
-            self.cancelled = self.cancelled or pulse.state == "cancelled"
 
 
 def printable(text: str) -> str:

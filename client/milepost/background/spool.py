@@ -6,7 +6,7 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -30,11 +30,12 @@ _ORIGIN = "run.json"
 
 @dataclass(frozen=True)
 class Origin:
-    """The run that a folder is for. Never the token."""
+    """The run that a folder is for, and when its writer began, by the service's clock. Never the token."""
 
     url: str
     address: Address
     run_id: str
+    contact_at: float = 0.0
 
 
 class Spool:
@@ -49,11 +50,13 @@ class Spool:
         self._lock = threading.Lock()
 
     @classmethod
-    def every(cls, disk: Disk) -> Iterator["Spool"]:
+    def every(cls, disk: Disk) -> list["Spool"]:
         """All folders, oldest first, whether or not their writers live."""
+        found = []
         for path in sorted(disk.spools.glob(f"*/{_ORIGIN}")):
             with contextlib.suppress(OSError, ValueError):  # it is being made or removed
-                yield cls(disk, wire.parse(Origin, orjson.loads(path.read_bytes())), path.parent)
+                found.append(cls(disk, wire.parse(Origin, orjson.loads(path.read_bytes())), path.parent))
+        return sorted(found, key=lambda spool: spool.origin.contact_at)
 
     def adopt(self) -> bool:
         """Take the folder over, unless a living process has it."""

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from milepost.background.outbox import Outbox
 from milepost.background.spool import LOG, REFUSED, SAVE, Spool
 from milepost.errors import RecorderError, RunNotFound
-from milepost.protocol.catalog import Run
+from milepost.protocol.catalog import VISITOR, Run
 from milepost.transfer.api import Api
 from milepost.transfer.cache import Cache
 from milepost.transfer.disk import Disk
+from milepost.transfer.job import Job
 from milepost.transfer.link import Link
 from milepost.transfer.saving import Saver
 
@@ -55,7 +56,9 @@ def send(api: Api, disk: Disk) -> Iterator[RecorderError]:
             for spool in Spool.every(disk):
                 if spool.origin.run_id == run.id:
                     spool.requeue_refused_saves()
-            outbox = Outbox(link, run.id, run.attempt, Saver(Cache(disk), run.parent), lambda: None)
+            job = Job(link.path, VISITOR, run.id)
+            link = Link(api.on_behalf_of(job), origin.address)
+            outbox = Outbox(link, job, Saver(Cache(disk), run.parent), lambda: None)
             outbox.adopt_orphans()
             outbox.start()
             outbox.close()

@@ -13,7 +13,7 @@ from milepost.cli.remote import connect, link_to, resolve
 from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, print_table, report
 from milepost.cli.units import seconds
 from milepost.entry import reference
-from milepost.errors import Conflict, InvalidRequest, NotFound
+from milepost.errors import InvalidRequest, NotFound
 from milepost.protocol import wire
 from milepost.protocol.catalog import (
     Attempt,
@@ -28,6 +28,7 @@ from milepost.protocol.catalog import (
     Verdict,
 )
 from milepost.protocol.fields import Name
+from milepost.protocol.guards import Guards
 from milepost.protocol.references import parse_checkpoint
 from milepost.transfer.link import Link
 
@@ -64,9 +65,9 @@ def rm(
     """Delete a checkpoint, or a run with all that it holds."""
     if "@" in target:
         link, entry = resolve(target)
-        if entry.tags and not force:
-            raise Conflict(f"{spell(entry)} is tagged {', '.join(entry.tags)}; untag it, or pass --force")
         route, name, what = f"/checkpoints/{entry.version}", reference(entry), spell(entry)
+        if not force:  # a refusal comes before the question
+            link.call(Guards, "GET", f"{route}/guards").check(what)
     else:
         link, route, name = link_to(target), "", target
         what = f"the run {name}, with its {link.call(Stats, 'GET', '/stats').num_checkpoints} checkpoint(s)"
@@ -124,7 +125,7 @@ def rewind(
     address, selector = parse_checkpoint(checkpoint)
     if not healthy and "@" not in checkpoint:
         raise InvalidRequest(f"say where to: {checkpoint}@VERSION, or --healthy")
-    link = Link(connect(), address)
+    link = Link(connect(), address).as_visitor()
     entry = link.find(dataclasses.replace(selector, healthy=healthy))
     # It destroys nothing, so a script need not answer.
     confirm(f"Rewind to {spell(entry)}?", yes or not sys.stdin.isatty())
@@ -132,4 +133,4 @@ def rewind(
     if as_json:
         print_json(attempt)
     else:
-        print(f"Rewound to {spell(entry)}. The next resume starts there; restart the job if it is running.")
+        print(f"Rewound to {spell(entry)}. The next resume starts there; a running job is told to stop.")

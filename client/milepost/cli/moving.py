@@ -8,15 +8,15 @@ import typer
 
 from milepost.cli.names import CheckpointName, RunName, spell
 from milepost.cli.remote import connect, resolve
-from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json
+from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, warn
 from milepost.cli.units import size
-from milepost.errors import InvalidRequest, RunNotFound
+from milepost.errors import InvalidRequest
 from milepost.files import local
 from milepost.files.contents import UNKNOWN
 from milepost.format.deltas import Policy
 from milepost.format.details import detail_of
 from milepost.protocol import wire
-from milepost.protocol.catalog import Labels, Run, RunChange
+from milepost.protocol.catalog import Labels, Run
 from milepost.protocol.references import Address, parse_metrics
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
@@ -43,12 +43,13 @@ def push(
     given = {"name": name, "step": step, "tags": tag or [], "metrics": metrics, "timestamp_secs": time.time()}
     labels = wire.parse(Labels, given)
     with local.reading(path) as files, progress(f"saving {path}", files.nbytes) as advance:
-        found = _visit(Link(connect(), address))
-        saver, patient = Saver(Cache(Disk.configured()), found.parent), Link(Api(config.endpoint()), address)
-        stored = saver.save(
-            patient, files, Order(labels, found.attempt, Policy(), None), lambda: None, advance
-        )
+        found = Link(connect(), address).as_visitor().call(Run, "PUT", "")
+        saver = Saver(Cache(Disk.configured()), found.parent)
+        patient = Link(Api(config.endpoint()), address).as_visitor(found.id)
+        stored = saver.save(patient, files, Order(labels, None, Policy(), None), lambda: None, advance)
     entry = detail_of(stored, files)
+    for notice in entry.warnings:
+        warn(notice.detail)
     if as_json:
         print_json(entry)
         return
@@ -84,12 +85,3 @@ def pull(
         print_json({**vars(found), "tensor_names": entry.tensor_names, "files": entry.files})
     else:
         print(f"Wrote {spell(entry)} to {folder}")
-
-
-def _visit(link: Link) -> Run:
-    """The run, left in the state that it is in: a job may be running there."""
-    try:
-        return link.call(Run, "GET", "")
-    except RunNotFound:
-        made = link.call(Run, "PUT", "")
-        return link.call(Run, "PATCH", "", RunChange(state="finished", attempt=made.attempt))

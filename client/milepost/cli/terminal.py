@@ -45,6 +45,10 @@ def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
+def warn(text: str) -> None:
+    note(f"milepost: warning: {_text(text)}")
+
+
 def confirm(question: str, yes: bool) -> None:
     if yes:
         return

@@ -1,6 +1,5 @@
 """`milepost token`."""
 
-import time
 from typing import Annotated
 
 import typer
@@ -69,4 +68,4 @@ def _path(project: str) -> str:
 def _state(token: Token) -> str:
     if token.revoked_at:
         return "revoked"
-    return "expired" if token.expires_at is not None and token.expires_at <= time.time() else "active"
+    return "expired" if token.expired else "active"

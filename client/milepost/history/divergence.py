@@ -13,7 +13,6 @@ _DEFAULTS = Thresholds()
 _LOSS_SHARE = 0.3
 # An explosion need not last a whole window: this many records suffice, at this many times the margin.
 _EXPLOSION_RECORDS, _EXPLOSION_FACTOR = 4, 100
-_MAX_STAGES = 8
 
 
 def find(points: Points, thresholds: Thresholds = _DEFAULTS, suspected: bool = False) -> Divergence | None:
@@ -25,9 +24,7 @@ def find(points: Points, thresholds: Thresholds = _DEFAULTS, suspected: bool = F
         found = Divergence(int(broken[0]), f"the loss is not finite at step {broken[0]}")
         points, ending, suspected = points[points["step"] < found.step], f"and {found.reason}", True
     # What came before a rise may itself have been up.
-    for _ in range(_MAX_STAGES):
-        if (rise := _earliest_rise(points, thresholds, suspected)) is None:
-            break
+    while (rise := _earliest_rise(points, thresholds, suspected)) is not None:
         found = Divergence(rise[0], f"the {rise[1]} rose from step {rise[0]} {ending}")
         points, suspected = points[points["step"] < found.step], False
     return found

@@ -7,7 +7,7 @@ from milepost import resuming
 from milepost.catalogue import locate
 from milepost.connection import Connection
 from milepost.errors import DeserializeError, RunNotFound
-from milepost.protocol.catalog import Entry, Run, Selector
+from milepost.protocol.catalog import VISITOR, Entry, Run, Selector
 from milepost.state import ranks
 from milepost.transfer.link import Link
 
@@ -50,7 +50,7 @@ def _entries(link: Link, name: str | None, last_version: int | None) -> Iterator
 def follow(connection: Connection) -> None:
     """Leave it to rank 0 to log, and to say how the run ends."""
     if not connection.follows:
-        connection.join_attempt(connection.attempt, follows=True)
+        connection.follow(VISITOR, connection.job.attempt)
 
 
 def go_on_from(connection: Connection, loaded: Entry | None) -> None:

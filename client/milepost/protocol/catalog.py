@@ -26,6 +26,13 @@ _T = TypeVar("_T")
 Mode: TypeAlias = Literal["min", "max"]
 Kind: TypeAlias = Literal["record", "file", "folder"]
 RunState: TypeAlias = Literal["running", "finished", "failed", "cancelled", "lost"]
+Ending: TypeAlias = Literal["finished", "failed", "cancelled"]
+Standing: TypeAlias = Literal["holder", "visitor", "waiting", "displaced"]
+
+# A request may name the run's id, so that it never reaches a namesake, and the job that it comes from.
+RUN_ID_HEADER, JOB_HEADER = "Milepost-Run-Id", "Milepost-Job"
+# In place of a job's id, for a writer that is never to hold the run.
+VISITOR = "visitor"
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,14 @@ class Problem:
     detail: str
     code: str
     type: str = "about:blank"
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning about a request that succeeded. Programs should go by `code`."""
+
+    code: str
+    detail: str
 
 
 @dataclass(frozen=True)
@@ -115,11 +130,11 @@ class RunSettings(Request):
 
 @dataclass(frozen=True)
 class RunChange(Request):
-    """A change to a run. With `attempt`, a change of state is ignored once a later attempt has begun."""
+    """A change to a run. With `attempt`, `state` is a job's own end, and counts only if it holds the run."""
 
     config: Document | None = None
     retention: Retention | None = None
-    state: Literal["finished", "failed", "cancelled"] | None = None
+    state: Ending | None = None
     reason: Text | None = None
     attempt: Version | None = None
 
@@ -143,31 +158,45 @@ class Run:
 
 @dataclass(frozen=True)
 class Heartbeat(Request):
-    """`leads` is for a process that will say how the run ends; while one beats, the run is not finished."""
+    """`leads` is for a process that will say how the run ends; while one beats, the run is not finished.
+
+    With `about_to_resume`, a job that has resumed and written nothing gives way to one that has saved since.
+    """
 
     attempt: Version
     leads: bool = True
+    about_to_resume: bool = False
 
 
 @dataclass(frozen=True)
 class Pulse:
-    """The answer to a heartbeat."""
+    """The answer to a heartbeat.
+
+    A job is `waiting` while the one that resumed after it has written nothing; once `displaced`, it should
+    stop. `undecided_secs` is how long it may yet take to hear from a job that the holder has displaced.
+    `now` is the time by the service's clock.
+    """
 
     state: RunState
     attempt: int
     next_in_secs: float
+    standing: Standing = "visitor"
+    undecided_secs: float = 0.0
+    now: float = 0.0
 
 
 @dataclass(frozen=True)
 class NewAttempt(Request):
     """Continue from a version, from the last healthy checkpoint, or with neither from nothing.
 
-    Sending the same `id` again starts no second attempt.
+    Sending the same `id` again starts no second attempt. With `resumes`, the calling job holds the run from
+    now on; without, this is a rewind.
     """
 
     version: Version | None = None
     healthy: bool = False
     id: Id | None = None
+    resumes: bool = False
 
 
 @dataclass(frozen=True)
@@ -176,6 +205,7 @@ class Attempt:
     from_version: int | None
     from_step: int | None
     created_at: float
+    warnings: list[Notice] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,7 +222,10 @@ class Labels(Request):
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """A checkpoint. `full_bytes` is its tensors' raw size; `stored_bytes` what it added to the store."""
+    """A checkpoint. `full_bytes` is its tensors' raw size; `stored_bytes` what it added to the store.
+
+    Only the answer to its save has `warnings`.
+    """
 
     version: int
     run: str = ""
@@ -212,6 +245,7 @@ class Entry:
     damaged: bool = False
     superseded: bool = False
     created_at: float = 0.0
+    warnings: list[Notice] = field(default_factory=list, compare=False)
 
     def is_delta(self) -> bool:
         return self.delta_from is not None
@@ -239,7 +273,7 @@ class EntryDetail(Entry):
 class Selector(Request):
     """Picks the newest entry that matches all that is given, or with `best` the best of them.
 
-    A superseded entry matches only by its `version`, or with `superseded`.
+    A superseded entry matches by its `version`, with `superseded`, or by a `tag` that the history lacks.
     """
 
     version: Version | None = None

@@ -44,7 +44,11 @@ def brief(value: object) -> str:
         text = repr(value)
     except RecursionError:
         return f"a deeply nested {type(value).__name__}"
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    return shortened(text, 60)
+
+
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def between(low: int, high: int) -> Rule:
@@ -77,6 +81,7 @@ Label: TypeAlias = Annotated[str, _text(1024)]
 MetricName: TypeAlias = Annotated[str, _text(256)]
 Digest: TypeAlias = Annotated[str, _matching("[0-9a-f]{64}", "64 lower-case hex digits")]
 Id: TypeAlias = Annotated[str, _matching("[0-9A-Za-z_-]{8,64}", "8 to 64 letters, digits, _ and -")]
+Handle: TypeAlias = Annotated[str, _matching("[0-9A-Za-z_.-]{1,64}", "1 to 64 letters, digits, _ . and -")]
 Text: TypeAlias = Annotated[
     str, Rule(re.compile("[^\x00\ud800-\udfff]{0,65536}").fullmatch, "text of up to 65536 characters")
 ]

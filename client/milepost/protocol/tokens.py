@@ -25,6 +25,7 @@ class Token:
     created_at: float
     expires_at: float | None
     revoked_at: float | None
+    expired: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,8 @@ class Commit(Labels):
     """Makes the upload an entry. Without `attempt`, it joins the run's current one.
 
     `logged_step` places an entry that has no `step` in the telemetry. `inherited` is for a save that
-    another process left in the spool: if the run has saved later state since, it is superseded.
+    another process left in the spool: if the run has saved later state since, it is superseded. `contact_at`
+    tells what came since: it is the service's time when the job last heard from it before making this save.
     """
 
     manifest: Digest
@@ -117,6 +118,7 @@ class Commit(Labels):
     delta_from: Version | None = None
     logged_step: Count | None = None
     inherited: bool = False
+    contact_at: Seconds | None = None
 
 
 @dataclass(frozen=True)

@@ -46,9 +46,12 @@ class JointUpload:
     def commit(self, blueprint: Blueprint, parts: Sequence[Part]) -> Entry:
         uploader = self._open()
         digest = writer.write_manifest(blueprint.manifest(parts), uploader)
-        self._connection.session().outbox.settle_telemetry()
+        outbox = self._connection.session().outbox
+        outbox.settle_telemetry()
         delta_from = max(part.delta_from or 0 for part in parts) or None
-        return uploader.commit(self._order.commit(digest, delta_from))
+        entry = uploader.commit(self._order.commit(digest, delta_from))
+        outbox.acknowledge(entry)
+        return entry
 
     def remember(self, entry: Entry, generation: int) -> None:
         """With the whole checkpoint's generation, so that all ranks make their next full save together."""

@@ -18,6 +18,7 @@ from milepost.protocol.catalog import Page, Problem
 from milepost.protocol.fields import MAX_BATCH
 from milepost.transfer import config
 from milepost.transfer.http import Http, Reply
+from milepost.transfer.job import Job
 from milepost.transfer.retry import Transient, retrying
 
 _T = TypeVar("_T")
@@ -26,6 +27,7 @@ _MAX_VALUES = 10_000_000
 _HEADER_LINE = re.compile(r"[\w-]+: [ -~]*", re.ASCII)
 _BY_CODE: dict[str, type[RecorderError]] = {
     "no_checkpoint_yet": errors.CheckpointNotFound,
+    "run_deleted": errors.RunNotFound,
     **{
         kind.code: kind
         for kind in vars(errors).values()
@@ -48,6 +50,7 @@ def _is_http(url: str) -> bool:
 class Api:
     def __init__(self, endpoint: config.Endpoint) -> None:
         self._endpoint = endpoint
+        self.job: Job | None = None
         self.url = endpoint.url
         self.patience_secs = config.retry_secs()
         direct_to = urlsplit(self.url).netloc if endpoint.is_local else None
@@ -57,6 +60,11 @@ class Api:
         """The same connection, giving up sooner."""
         other = copy.copy(self)
         other.patience_secs = min(patience_secs, self.patience_secs)
+        return other
+
+    def on_behalf_of(self, job: Job) -> "Api":
+        other = copy.copy(self)
+        other.job = job
         return other
 
     def briefly(self) -> "Api":
@@ -130,6 +138,7 @@ class Api:
         }
         url = f"{self.url}{path}?{urlencode(given)}" if given else self.url + path
         headers = {"Authorization": f"Bearer {self._endpoint.token}", "Content-Type": "application/json"}
+        headers |= self.job.headers(path) if self.job else {}
         data = None if body is None else memoryview(body if isinstance(body, bytes) else wire.dumps(body))
         if data is not None:
             headers[digests.HEADER] = digests.header_for(data)

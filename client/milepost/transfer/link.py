@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from milepost.protocol.catalog import EntryDetail, Selector
+from milepost.protocol.catalog import VISITOR, EntryDetail, Selector
 from milepost.protocol.references import Address
 from milepost.transfer.api import Api, project_path
+from milepost.transfer.job import Job
 
 _T = TypeVar("_T")
 
@@ -30,6 +31,11 @@ class Link:
 
     def briefly(self) -> "Link":
         return dataclasses.replace(self, api=self.api.briefly())
+
+    def as_visitor(self, run_id: str | None = None) -> "Link":
+        """For writes that say nothing about who holds the run, such as those of another job's spool."""
+        run_id = self.api.job.run_id if self.api.job else run_id
+        return dataclasses.replace(self, api=self.api.on_behalf_of(Job(self.path, VISITOR, run_id)))
 
     def call(self, returns: type[_T], method: str, route: str, body: Any = None, **query: Any) -> _T:
         return self.api.call(returns, method, self.path + route, body, **query)

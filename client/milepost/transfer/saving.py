@@ -28,9 +28,10 @@ class Order:
     """All that a save is, besides its state. The same id never makes two entries."""
 
     labels: Labels
-    attempt: int
+    attempt: int | None
     policy: Policy
     logged_step: int | None
+    contact_at: float | None = None
     inherited: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(16))
 
@@ -47,6 +48,7 @@ class Order:
             delta_from=delta_from,
             logged_step=self.logged_step,
             inherited=self.inherited,
+            contact_at=self.contact_at,
         )
 
 

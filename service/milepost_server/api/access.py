@@ -1,6 +1,7 @@
 """Who is asking, and whether they may: the first thing that every route does."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, TypeAlias
@@ -10,12 +11,15 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from milepost.errors import AuthError, NotFound
+from milepost.protocol import wire
+from milepost.protocol.catalog import JOB_HEADER, RUN_ID_HEADER
+from milepost.protocol.fields import Handle
 from milepost.protocol.references import Address
 from milepost.protocol.tokens import Role
 from milepost_server import mirror
 from milepost_server.auth import tokens
 from milepost_server.auth.tokens import Bearer
-from milepost_server.catalog import projects, runs
+from milepost_server.catalog import holders, projects, runs
 from milepost_server.catalog.database import Database
 from milepost_server.catalog.projects import ProjectKey
 from milepost_server.catalog.runs import RunKey
@@ -31,6 +35,8 @@ class Access:
 
     service: Service
     _authenticate: Callable[[], Bearer]
+    job: str | None = None
+    run_id: str | None = None
 
     @property
     def database(self) -> Database:
@@ -46,7 +52,11 @@ class Access:
 
     def run(self, project: str, run: str, role: Role) -> RunKey:
         self.bearer().require(project, role)
-        return runs.find(self.database, Address(project, run))
+        return dataclasses.replace(runs.find(self.database, Address(project, run), self.run_id), job=self.job)
+
+    def note(self, run: RunKey, attempt: int | None, rule: holders.Rule) -> None:
+        """Apply a rule about who holds the run, for a request that names this attempt."""
+        holders.apply(self.database, run, attempt, self.service.settings.lease_secs, rule)
 
     @contextlib.contextmanager
     def changing(self, project: str, run: str, role: Role = "write") -> Iterator[RunKey]:
@@ -70,15 +80,21 @@ async def _access(
     request: Request, credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_SCHEME)]
 ) -> Access:
     state = request.app.state
+    named = [
+        wire.parse(Handle | None, request.headers.get(name), f"the header {name}")
+        for name in (JOB_HEADER, RUN_ID_HEADER)
+    ]
     if credentials is not None:
         secret = credentials.credentials
         return Access(
-            state.service, lambda: tokens.authenticate(state.service.database, state.admin_token, secret)
+            state.service,
+            lambda: tokens.authenticate(state.service.database, state.admin_token, secret),
+            *named,
         )
     if (session := request.cookies.get(state.sessions.cookie)) is None:
         raise AuthError("send a token, as 'Authorization: Bearer TOKEN'")
     refuse_forgery(request)
-    return Access(state.service, lambda: state.sessions.check("session", session))
+    return Access(state.service, lambda: state.sessions.check("session", session), *named)
 
 
 async def require_token(request: Request) -> None:

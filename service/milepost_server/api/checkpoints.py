@@ -12,6 +12,7 @@ from milepost.format.details import detail_of
 from milepost.protocol import wire
 from milepost.protocol.catalog import Entry, EntryDetail, Mode, Page, Selector
 from milepost.protocol.fields import Count, Label, MetricName, Name, Version
+from milepost.protocol.guards import Guards
 from milepost.protocol.references import parse_ref
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
@@ -93,11 +94,17 @@ def get_checkpoint(
     return answer(detail_of(entry, reader.read_manifest(StoredChunks(caller.service, key.project), manifest)))
 
 
+@router.get(RUN + "/checkpoints/{ref}/guards", response_model=Guards)
+def get_guards(caller: Caller, project: Name, run: Name, selector: Ref) -> Response:
+    """All that `force` would override in deleting this entry."""
+    return answer(entries.guards(caller.database, caller.run(project, run, "read"), selector))
+
+
 @router.delete(RUN + "/checkpoints/{ref}", status_code=204)
 def delete_checkpoint(
     caller: Caller, project: Name, run: Name, selector: Ref, force: bool = False
 ) -> Response:
-    """Delete an entry. No other depends on it. If it is tagged, that needs `force`."""
+    """Delete an entry. One that is tagged, or that a fork needs, takes `force`."""
     with caller.changing(project, run) as key:
         entries.delete(caller.database, key, selector, force)
     return done()

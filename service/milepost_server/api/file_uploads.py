@@ -19,7 +19,7 @@ from milepost.protocol.references import parse_metrics
 from milepost_server.api import bodies, routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import BINARY_SCHEMA, RUN, answer
-from milepost_server.catalog import runs
+from milepost_server.catalog import holders
 from milepost_server.catalog.uploads import UploadKey
 from milepost_server.monitoring.metrics import count_commit
 from milepost_server.plain import saving
@@ -83,7 +83,11 @@ async def upload_files(
 
     def save() -> EntryDetail:
         inputs, digest = body.finish()
-        key = runs.ensure(service.database, caller.project(project, "write", create=True), run)
+        if caller.run_id is None:
+            owner = caller.project(project, "write", create=True)
+            key = holders.ensure_run(service.database, owner, run, caller.job, service.settings.lease_secs)
+        else:
+            key = caller.run(project, run, "write")
         fingerprint = hashlib.sha256(digest.encode() + wire.dumps(labels)).hexdigest()
         upload = UploadKey(key, f"plain:{idempotency_key or secrets.token_hex(16)}", fingerprint)
         asked_at = time.time()

@@ -12,17 +12,19 @@ from starlette.requests import ClientDisconnect
 from milepost.errors import RecorderError, ServiceUnavailable
 from milepost.protocol import wire
 from milepost.protocol.catalog import Problem
+from milepost.protocol.fields import shortened
 
 MEDIA_TYPE = "application/problem+json"
 KINDS = (RecorderError, RequestValidationError, HTTPException, ClientDisconnect, Exception)
 
 _CODES = {404: "no_such_route", 405: "method_not_allowed", 416: "bad_range"}
 _DETAIL_CHARACTERS = 2000
+_ERRORS_LISTED = 5
 _log = logging.getLogger(__name__)
 
 
 def document(status: int, code: str, detail: str) -> bytes:
-    detail = detail[:_DETAIL_CHARACTERS].encode(errors="backslashreplace").decode()
+    detail = shortened(detail, _DETAIL_CHARACTERS).encode(errors="backslashreplace").decode()
     return wire.dumps(Problem(http.HTTPStatus(status).phrase, status, detail, code))
 
 
@@ -33,7 +35,13 @@ async def answer(request: Request, error: Exception) -> Response:
         if isinstance(error, ServiceUnavailable):
             _log.warning("answering 503: %s", error)
     elif isinstance(error, RequestValidationError):
-        status, code, detail = 422, "invalid_request", "; ".join(map(_explain, error.errors()[:5]))
+        status, code, detail = (
+            422,
+            "invalid_request",
+            "; ".join(map(_explain, error.errors()[:_ERRORS_LISTED])),
+        )
+        if (more := len(error.errors()) - _ERRORS_LISTED) > 0:
+            detail += f"; and {more:,} more"
     elif isinstance(error, HTTPException):
         status, detail = error.status_code, error.detail
         code = _CODES.get(status, "invalid_request")

@@ -23,7 +23,8 @@ from milepost_server import mirror
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import PROJECT, RUN, Cursor, Limit, answer, done
-from milepost_server.catalog import attempts, forks, retention, runs, stats
+from milepost_server.catalog import attempts, forks, holders, retention, runs, stats
+from milepost_server.catalog.holding import Holding
 
 router = routing.router("runs")
 
@@ -38,6 +39,8 @@ def list_runs(caller: Caller, project: Name, cursor: Name | None = None, limit: 
 @router.put(RUN, response_model=Run, responses={201: {"model": Run, "description": "The run is new."}})
 def open_run(caller: Caller, project: Name, run: Name, body: RunSettings | None = None) -> Response:
     """Create the run and its project, or open it again. `parent`, such as `project/run@12`, makes a fork."""
+    if caller.run_id is not None:
+        caller.run(project, run, "write")
     key, settings = caller.project(project, "write", create=True), body or RunSettings()
     if settings.parent is not None:
         address, selector = parse_checkpoint(settings.parent)
@@ -45,11 +48,10 @@ def open_run(caller: Caller, project: Name, run: Name, body: RunSettings | None 
         settings = dataclasses.replace(
             settings, parent=forks.parent(caller.database, key, run, address, selector)
         )
-    opened, created = runs.open_run(caller.database, key, run, settings)
+    lease_secs = caller.service.settings.lease_secs
+    opened, created = holders.open_run(caller.database, key, run, caller.job, settings, lease_secs)
     mirror.try_flush(caller.service, opened.id)
-    return answer(
-        runs.describe(caller.database, opened, caller.service.settings.lease_secs), 201 if created else 200
-    )
+    return answer(runs.describe(caller.database, opened, lease_secs), 201 if created else 200)
 
 
 @router.get(RUN, response_model=Run)
@@ -63,7 +65,7 @@ def get_run(caller: Caller, project: Name, run: Name) -> Response:
 def change_run(caller: Caller, project: Name, run: Name, body: RunChange) -> Response:
     """Change the config or the retention, or end the run. A job learns of `cancelled` within seconds."""
     key = caller.run(project, run, "write")
-    runs.change(caller.database, key, body)
+    holders.change(caller.database, key, body, caller.service.settings.lease_secs)
     mirror.try_flush(caller.service, key.id)
     return answer(runs.describe(caller.database, key, caller.service.settings.lease_secs))
 
@@ -78,16 +80,26 @@ def delete_run(caller: Caller, project: Name, run: Name, force: bool = False) ->
 
 @router.post(RUN + "/heartbeat", response_model=Pulse)
 def send_heartbeat(caller: Caller, project: Name, run: Name, body: Heartbeat) -> Response:
-    """Say that the job is alive, and learn whether it has been cancelled."""
+    """Say that the job is alive, and learn whether it has been cancelled or displaced."""
     key = caller.run(project, run, "write")
-    return answer(runs.heartbeat(caller.database, key, body, caller.service.settings.lease_secs))
+    return answer(holders.heartbeat(caller.database, key, body, caller.service.settings.lease_secs))
+
+
+@router.delete(RUN + "/holder", status_code=204)
+def release_run(caller: Caller, project: Name, run: Name) -> Response:
+    """The job named in `Milepost-Job` gives the run up without ending it, for another to take."""
+    caller.note(caller.run(project, run, "write"), None, Holding.release)
+    return done()
 
 
 @router.post(RUN + "/attempts", response_model=Attempt, status_code=201)
 def start_attempt(caller: Caller, project: Name, run: Name, body: NewAttempt) -> Response:
     """Resume or rewind. Whatever earlier attempts wrote past the starting point is superseded."""
-    with caller.changing(project, run) as key:
-        return answer(attempts.start(caller.database, key, body), 201)
+    key = caller.run(project, run, "write")
+    attempt = holders.start_attempt(caller.database, key, body, caller.service.settings.lease_secs)
+    if attempt.number > 1:  # a first start has changed nothing, and need not wait for the store
+        mirror.flush(caller.service, key.id)
+    return answer(attempt, 201)
 
 
 @router.get(RUN + "/attempts", response_model=Page[Attempt])

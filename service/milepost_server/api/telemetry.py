@@ -82,6 +82,8 @@ def log_steps(
     """Store step records, all or none. A step that is sent again replaces the one stored."""
     key = caller.run(project, run, "write")
     records, warnings = reading.read_steps(body, _MAX_RECORDS)
+    if len(records):
+        caller.note(key, attempt, lambda holding, writer: holding.train(writer, saves=False))
     series.write(caller.database, key, attempt, {series.STEPS: records})
     return answer(Received(len(records), warnings))
 
@@ -114,6 +116,8 @@ def log_metrics(
     for metric in body:
         values = [math.nan if math.isnan(value) else value for value in metric.values]
         parts[metric.name].append(points.build(points.METRIC_ROW, metric.steps, values))
+    last_step = max((max(metric.steps) for metric in body if metric.steps), default=None)
+    caller.note(key, attempt, lambda holding, writer: holding.log(writer, last_step))
     series.write(caller.database, key, attempt, {name: np.concatenate(part) for name, part in parts.items()})
     return answer(Received(sum(len(metric.steps) for metric in body), []))
 
@@ -121,7 +125,7 @@ def log_metrics(
 @router.get(RUN + "/metrics", response_model=Page[str])
 def list_metrics(caller: Caller, project: Name, run: Name) -> Response:
     """The names of the run's metrics."""
-    return answer(Page(series.metric_names(caller.database, caller.run(project, run, "read")), None))
+    return answer(Page(series.list_metrics(caller.database, caller.run(project, run, "read")), None))
 
 
 @router.get(RUN + "/metrics/values", response_model=Page[MetricPoint])
@@ -141,7 +145,9 @@ def log_messages(
     attempt: WritingTo = None,
 ) -> Response:
     """Store lines of text."""
-    messages.write(caller.database, caller.run(project, run, "write"), attempt, body)
+    key = caller.run(project, run, "write")
+    caller.note(key, attempt, lambda holding, writer: holding.log(writer, None))
+    messages.write(caller.database, key, attempt, body)
     return answer(Received(len(body), []))
 
 

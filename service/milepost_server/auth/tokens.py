@@ -62,7 +62,7 @@ def _bearer(found: Any) -> Bearer:
         raise AuthError("the service does not know this token")
     if found.revoked_at is not None:
         raise AuthError("this token has been revoked")
-    if found.expires_at is not None and found.expires_at <= time.time():
+    if _has_expired(found):
         raise AuthError("this token has expired")
     return Bearer(found.project, found.role, found.uid)
 
@@ -107,4 +107,9 @@ def _hash(secret: str) -> str:
 
 
 def _describe(row: Any, project: ProjectKey) -> Token:
-    return Token(row.uid, project.name, row.role, row.name, row.created_at, row.expires_at, row.revoked_at)
+    times = row.created_at, row.expires_at, row.revoked_at
+    return Token(row.uid, project.name, row.role, row.name, *times, expired=_has_expired(row))
+
+
+def _has_expired(row: Any) -> bool:
+    return row.expires_at is not None and row.expires_at <= time.time()

@@ -5,44 +5,69 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from milepost.protocol.catalog import Attempt, NewAttempt, Page, Selector
+from milepost.protocol.catalog import Attempt, NewAttempt, Notice, Page, Selector
 from milepost.protocol.fields import MAX_INT
 from milepost_server.catalog import entries, records, runs, tables
 from milepost_server.catalog.database import Database
-from milepost_server.catalog.paging import page
+from milepost_server.catalog.paging import batches, page
 from milepost_server.catalog.runs import RunKey
 from milepost_server.catalog.tables import attempts
+from milepost_server.telemetry import series
 
 _NOTHING = (0, -1)  # below every version and every step
-_MAX_SAVE_POINT = 100
 
 
-def start(database: Database, run: RunKey, wanted: NewAttempt) -> Attempt:
-    origin = Selector(version=wanted.version, healthy=wanted.healthy)
-    with database.locked(run.project.id) as sql:
-        number, now = runs.row(sql, run, lock=True).attempt + 1, time.time()
-        mine = sa.select(attempts).filter_by(run_id=run.id)
-        if wanted.id and (repeated := sql.execute(mine.filter_by(request_id=wanted.id)).first()):
-            return _describe(repeated)
-        values = {"run_id": run.id, "number": number, "request_id": wanted.id, "created_at": now}
-        if wanted.version or wanted.healthy:
-            entry = entries.find(sql, run, origin)
-            sql.execute(
-                sa.update(tables.entries).filter_by(id=entry.id).values(overtaken=False, superseded_at=None)
-            )
-            records.note_entries(sql, run.id, [entry.id] if entry.overtaken else [])
-            values |= {
-                "from_attempt": entry.attempt,
-                "from_version": entry.version,
-                "through_version": _end_of_save_point(sql, entry),
-                "from_step": entry.position,
-            }
-        sql.execute(sa.insert(attempts).values(last_version=MAX_INT, last_step=MAX_INT, **values))
-        runs.update(sql, run, attempt=number, retention_due_at=now)
-        everything = {row.number: row for row in sql.execute(mine)}
-        _redraw(sql, run, everything, number, now)
-        records.note_run(sql, run.id)
-        return _describe(everything[number])
+def start(sql: sa.Connection, run: RunKey, wanted: NewAttempt) -> Attempt:
+    """Add an attempt, and redraw the history for it. The caller makes it the run's current one."""
+    last = sql.execute(sa.select(sa.func.max(attempts.c.number)).filter_by(run_id=run.id)).scalar_one()
+    number, now = last + 1, time.time()
+    values = {"run_id": run.id, "number": number, "request_id": wanted.id, "created_at": now}
+    if wanted.version or wanted.healthy:
+        entry = entries.find(sql, run, Selector(version=wanted.version, healthy=wanted.healthy))
+        sql.execute(
+            sa.update(tables.entries).filter_by(id=entry.id).values(overtaken=False, superseded_at=None)
+        )
+        records.note_entries(sql, run.id, [entry.id] if entry.overtaken else [])
+        values |= {
+            "from_attempt": entry.attempt,
+            "from_version": entry.version,
+            "through_version": _end_of_save_point(sql, entry),
+            "from_step": entry.position,
+        }
+    job = run.job if wanted.resumes else None
+    fresh = sa.insert(attempts).values(last_version=MAX_INT, last_step=MAX_INT, job=job, **values)
+    attempt = _describe(sql.execute(fresh.returning(attempts)).one())
+    if (count := _redraw(sql, run, number)) and wanted.resumes:
+        origin = f"version {attempt.from_version}" if attempt.from_version else "the start"
+        detail = f"resuming {run} from {origin} supersedes {count:,} later checkpoint(s); none is deleted"
+        attempt.warnings.append(Notice("checkpoints_superseded", detail))
+    return attempt
+
+
+def started_by(sql: sa.Connection, run: RunKey, request_id: str | None) -> Attempt | None:
+    """The answer to a request that has been sent again."""
+    mine = sa.select(attempts).filter_by(run_id=run.id, request_id=request_id)
+    return _describe(row) if request_id and (row := sql.execute(mine).first()) else None
+
+
+def first_if_blank(sql: sa.Connection, run: RunKey, wanted: NewAttempt) -> Attempt | None:
+    """A first start has nothing to supersede, and needs no attempt of its own."""
+    logged = sql.scalar(sa.select(tables.blocks.c.attempt).filter_by(run_id=run.id).limit(1))
+    if logged or wanted.version or wanted.healthy or runs.row(sql, run).last_version:
+        return None
+    return _describe(sql.execute(sa.select(attempts).filter_by(run_id=run.id, number=1)).one())
+
+
+def give_back(sql: sa.Connection, run: RunKey, number: int) -> None:
+    """Make an earlier attempt whole again. What visitors added to the history since then moves into it."""
+    table = tables.entries
+    added = sa.update(table).filter_by(run_id=run.id, superseded_at=None).where(table.c.attempt > number)
+    for ids in batches(sql.scalars(added.values(attempt=number).returning(table.c.id)).all()):
+        records.note_entries(sql, run.id, ids)
+    series.move_later_attempts(sql, run, number)
+    later = sa.update(attempts).filter_by(run_id=run.id, returned_to=None).where(attempts.c.number > number)
+    sql.execute(later.values(returned_to=number))
+    _redraw(sql, run, number)
 
 
 def listing(database: Database, run: RunKey, cursor: int | None, limit: int) -> Page[Attempt]:
@@ -57,13 +82,13 @@ def _end_of_save_point(sql: sa.Connection, entry: Any) -> int:
     """Entries saved next, at the same step under other names, are parts of the same state: they stay."""
     table = tables.entries
     later = (
-        sa.select(table)
+        sa.select(table.c.version, table.c.step, table.c.name)
         .filter_by(run_id=entry.run_id, attempt=entry.attempt)
         .where(table.c.version > entry.version)
     )
     end: int = entry.version
     names = {entry.name}
-    for sibling in sql.execute(later.order_by(table.c.version).limit(_MAX_SAVE_POINT)).all():
+    for sibling in sql.execute(later.order_by(table.c.version)).all():
         if entry.step is None or sibling.step != entry.step or sibling.name in names:
             break
         end = sibling.version
@@ -71,8 +96,12 @@ def _end_of_save_point(sql: sa.Connection, entry: Any) -> int:
     return end
 
 
-def _redraw(sql: sa.Connection, run: RunKey, everything: dict[int, Any], current: int, now: float) -> None:
-    """The history is the current attempt and, up to where each was left, those that it descends from."""
+def _redraw(sql: sa.Connection, run: RunKey, current: int) -> int:
+    """The history is the current attempt and, up to where each was left, those that it descends from.
+
+    Returns how many entries have left it.
+    """
+    everything = {row.number: row for row in sql.execute(sa.select(attempts).filter_by(run_id=run.id))}
     kept = {current: (MAX_INT, MAX_INT)}
     child, last_step = everything[current], MAX_INT
     while child.from_attempt is not None:
@@ -80,7 +109,7 @@ def _redraw(sql: sa.Connection, run: RunKey, everything: dict[int, Any], current
         kept[child.from_attempt] = (child.through_version, last_step)
         child = everything[child.from_attempt]
 
-    table = tables.entries
+    table, now, count = tables.entries, time.time(), 0
     for number, row in everything.items():
         last_version, last_step = kept.get(number, _NOTHING)
         if (last_version, last_step) == (row.last_version, row.last_step):
@@ -90,8 +119,10 @@ def _redraw(sql: sa.Connection, run: RunKey, everything: dict[int, Any], current
         own, version = sa.update(table).filter_by(run_id=run.id, attempt=number), table.c.version
         left = (version > last_version, table.c.superseded_at.is_(None))
         regained = (version > row.last_version, version <= last_version, ~table.c.overtaken)
-        sql.execute(own.where(*left).values(superseded_at=now))
+        count += sql.execute(own.where(*left).values(superseded_at=now)).rowcount
         sql.execute(own.where(*regained).values(superseded_at=None))
+    runs.update(sql, run, retention_due_at=now)
+    return count
 
 
 def _describe(row: Any) -> Attempt:

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 from milepost.errors import Conflict, InvalidRequest
 from milepost.protocol import wire
-from milepost.protocol.catalog import Entry, Kind
+from milepost.protocol.catalog import VISITOR, Entry, Kind, Notice
 from milepost.protocol.uploads import Commit
-from milepost_server.catalog import entries, records, runs, tables, uploads
+from milepost_server.catalog import entries, holders, records, runs, tables, uploads
 from milepost_server.catalog.database import Database
 from milepost_server.catalog.records import Subject
 from milepost_server.catalog.runs import RunKey
@@ -20,6 +20,15 @@ from milepost_server.telemetry import series
 
 _RECEIPT = sa.select(tables.receipts).filter_by(
     run_id=sa.bindparam("run_id"), request_id=sa.bindparam("request_id")
+)
+_HIGHER_STEP = (
+    sa.select(tables.entries.c.step)
+    .filter_by(run_id=sa.bindparam("run_id"), superseded_at=None)
+    .where(
+        tables.entries.c.step > sa.bindparam("step"), tables.entries.c.created_at <= sa.bindparam("known_at")
+    )
+    .order_by(tables.entries.c.step.desc())
+    .limit(1)
 )
 _CLOSE = sa.update(tables.uploads).where(tables.uploads.c.id == sa.bindparam("upload_id"))
 
@@ -40,7 +49,12 @@ def committed(database: Database, upload: UploadKey) -> Entry | None:
 
 
 def commit(
-    database: Database, upload: UploadKey, checked_id: int, wanted: Commit, contents: Contents
+    database: Database,
+    upload: UploadKey,
+    checked_id: int,
+    wanted: Commit,
+    contents: Contents,
+    lease_secs: float,
 ) -> tuple[Entry, bool]:
     """The entry, and whether retention is now due.
 
@@ -53,9 +67,13 @@ def commit(
         found = uploads.row(sql, upload)
         if found is None or found.id != checked_id:
             raise uploads.incomplete(f"upload {upload.request_id} has expired")
-        state = runs.row(sql, run, lock=True)
-        attempt = runs.attempt_of_write(run, state, wanted.attempt)
+        sender = dataclasses.replace(run, job=VISITOR) if wanted.inherited else run
+        with holders.editing(sql, sender, wanted.attempt, lease_secs) as (holding, writer):
+            holding.train(writer, saves=True)
+        attempt, state = runs.note_write(sql, sender, wanted.attempt), runs.row(sql, run)
         overtaken = wanted.inherited and _is_overtaken(sql, run, wanted)
+        in_history = attempt == state.attempt and not overtaken
+        warnings = _step_warnings(sql, run, wanted.step, wanted.contact_at or now) if in_history else []
         position = wanted.logged_step if wanted.step is None else wanted.step
         values = {
             "version": state.last_version + 1,
@@ -70,25 +88,20 @@ def commit(
             "stored_bytes": found.stored_bytes,
             "delta_from": wanted.delta_from,
             "created_at": now,
-            "superseded_at": None if attempt == state.attempt and not overtaken else now,
+            "superseded_at": None if in_history else now,
             "overtaken": overtaken,
+            "contact_at": wanted.contact_at or (0 if wanted.inherited else None),
         }
         row = entries.insert(sql, run, values | vars(contents))
         entry = entries.as_entry(run, row, set(wanted.tags))
         entries.add_tags(sql, run, row.id, entry.tags)
         sql.execute(_CLOSE, {"upload_id": found.id, "entry_id": row.id, "expires_at": None})
         is_due = not runs.retention_of(state).keeps_everything()
-        runs.update(
-            sql,
-            run,
-            last_version=row.version,
-            retention_due_at=now if is_due else None,
-            heartbeat_at=time.time() if attempt == state.attempt else state.heartbeat_at,
-        )
+        runs.update(sql, run, last_version=row.version, retention_due_at=now if is_due else None)
         keep_receipt(sql, upload, entry)
         subject = Subject(run.project.uid, state.uid, row.version)
         records.note_commit(sql, subject, row, entry.tags, upload.request_id, upload.fingerprint)
-        return entry, is_due
+        return dataclasses.replace(entry, warnings=warnings), is_due
 
 
 def keep_receipt(sql: sa.Connection, upload: UploadKey, entry: Entry) -> None:
@@ -117,10 +130,29 @@ def _receipt(sql: sa.Connection, upload: UploadKey) -> Entry | None:
 
 
 def _is_overtaken(sql: sa.Connection, run: RunKey, wanted: Commit) -> bool:
-    """Whether the run has saved later state while this save lay in a spool."""
-    table = tables.entries
-    history = sa.select(table.c.step, table.c.timestamp_secs).filter_by(run_id=run.id, superseded_at=None)
-    latest = sql.execute(history.order_by(table.c.version.desc()).limit(1)).first()
-    if latest is None or wanted.timestamp_secs is None or latest.timestamp_secs <= wanted.timestamp_secs:
-        return False
-    return latest.step is None or wanted.step is None or latest.step > wanted.step
+    """Whether the run has saved later state while this save lay in a spool.
+
+    Only the service's clock counts. A spool of 0.1.0 has no reading of it, and is judged by its step alone.
+    """
+    table, later = tables.entries.c, []
+    made_at = sa.func.coalesce(table.contact_at, table.created_at)
+    if wanted.step is not None:
+        later.append((table.step > wanted.step) & (made_at >= (wanted.contact_at or 0)))
+    if wanted.contact_at:
+        same = (table.step == wanted.step) & table.name.is_not_distinct_from(wanted.name)
+        incomparable = sa.true() if wanted.step is None else table.step.is_(None)
+        later.append((same | incomparable) & (made_at > wanted.contact_at))
+    history = sa.select(table.id).filter_by(run_id=run.id, superseded_at=None)
+    return sql.scalar(history.where(sa.or_(sa.false(), *later)).limit(1)) is not None
+
+
+def _step_warnings(sql: sa.Connection, run: RunKey, step: int | None, known_at: float) -> list[Notice]:
+    """Saves that were made side by side commit in any order, so only entries from before this one count."""
+    given = {"run_id": run.id, "step": step, "known_at": known_at}
+    if step is None or (highest := sql.scalar(_HIGHER_STEP, given)) is None:
+        return []
+    detail = (
+        f"the step goes backward, to {step}, and {run} has a checkpoint at step {highest}; "
+        "`latest` goes by the order of commits, so it is this one now"
+    )
+    return [Notice("step_goes_backward", detail)]

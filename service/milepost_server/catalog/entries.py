@@ -1,21 +1,23 @@
 """Finding, listing, adding, tagging and deleting entries."""
 
-import math
+import dataclasses
+import functools
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from milepost.errors import CheckpointNotFound, Conflict, InvalidRequest, TooLarge
-from milepost.protocol.catalog import Entry, Page, Selector
+from milepost.errors import CheckpointNotFound, InvalidRequest, TooLarge
+from milepost.protocol.catalog import Entry, Mode, Page, Selector
 from milepost.protocol.fields import MAX_TAGS
-from milepost_server.catalog import health, objects, records, runs, uploads
+from milepost.protocol.guards import Guards
+from milepost_server.catalog import health, objects, records, runs, scores, uploads
 from milepost_server.catalog.database import Database, insert_new
 from milepost_server.catalog.paging import page
 from milepost_server.catalog.runs import RunKey
-from milepost_server.catalog.tables import entries, scores, tags
+from milepost_server.catalog.tables import entries, tags
 from milepost_server.catalog.tables import uploads as uploads_table
 
 _INSERT = sa.insert(entries).returning(entries)
@@ -24,31 +26,32 @@ _TAGS = sa.select(tags.c.entry_id, tags.c.tag).where(tags.c.entry_id.in_(sa.bind
 
 def find(sql: sa.Connection, run: RunKey, selector: Selector) -> Any:
     """The row of the one entry that a selector picks."""
+    return _pick(sql, run, selector)[0]
+
+
+def _pick(sql: sa.Connection, run: RunKey, selector: Selector) -> tuple[Any, dict[str, float]]:
+    """That row, and the value by which it is the best, if that was asked for."""
     query, sought = _matching(sql, run, selector), _wording(selector)
+    first: Callable[[sa.Select[Any]], tuple[Any, dict[str, float]] | None] = functools.partial(_newest, sql)
     if selector.best:
-        retention = runs.retention_of(runs.row(sql, run))
-        metric = selector.metric or retention.metric
-        if metric is None:
-            raise InvalidRequest(
-                f"{run} has no retention metric, so say which is best: a metric, and min or max"
-            )
-        mode = selector.mode or (retention.mode if metric == retention.metric else None)
-        if mode is None:
-            raise InvalidRequest(f"say whether the best {metric} is the min or the max")
-        query = query.join(scores).where(scores.c.run_id == run.id, scores.c.metric == metric)
-        query = query.order_by(scores.c.value if mode == "min" else scores.c.value.desc())
+        metric, mode = _ranking(sql, run, selector)
+        values = scores.saved(sql, run, metric) | scores.logged(sql, run, metric)
+        first = functools.partial(_best, sql, metric, values, mode)
         sought += [f"a value for {metric}"]
-    query = query.order_by(entries.c.version.desc()).limit(1)
-    if (found := sql.execute(query.where(*_in_history(selector))).first()) is not None:
+    if found := first(query.where(*_in_history(selector))):
         return found
+    superseded = first(query)
+    # A tag is a promise to whoever loads by it, and a rewind must not break that.
+    if superseded and selector.tag is not None:
+        return superseded
 
     runs.row(sql, run)
     if sql.scalar(sa.select(entries.c.id).filter_by(run_id=run.id, superseded_at=None).limit(1)) is None:
         missing = CheckpointNotFound(f"{run} has no checkpoint yet", "no_checkpoint_yet")
     else:
         missing = CheckpointNotFound(f"{run} has no checkpoint with {' and '.join(sought)}")
-    if (superseded := sql.execute(query).first()) is not None:
-        hint = f"version {superseded.version} matches, but is superseded: ask for it by its version"
+    if superseded:
+        hint = f"version {superseded[0].version} matches, but is superseded: ask for it by its version"
         missing = CheckpointNotFound(f"{missing}; {hint}", missing.code)
     raise missing
 
@@ -56,8 +59,9 @@ def find(sql: sa.Connection, run: RunKey, selector: Selector) -> Any:
 def get(database: Database, run: RunKey, selector: Selector) -> tuple[Entry, str]:
     """An entry and the digest of its manifest."""
     with database.read() as sql:
-        found = find(sql, run, selector)
-        return describe(sql, run, [found])[0], found.manifest
+        found, ranked_by = _pick(sql, run, selector)
+        (entry,) = describe(sql, run, [found])
+    return dataclasses.replace(entry, metrics=entry.metrics | ranked_by), found.manifest
 
 
 def listing(
@@ -89,7 +93,7 @@ def as_entry(run: RunKey, row: Any, names: Collection[str], damaged: bool = Fals
         delta_from=row.delta_from,
         name=row.name,
         step=row.step,
-        metrics=_metrics(row),
+        metrics=scores.of_entry(row),
         metadata=row.metadata,
         attempt=row.attempt,
         stored_bytes=row.stored_bytes,
@@ -104,8 +108,7 @@ def as_entry(run: RunKey, row: Any, names: Collection[str], damaged: bool = Fals
 def insert(sql: sa.Connection, run: RunKey, values: Mapping[str, Any]) -> Any:
     """An entry with its scores. Returns its row."""
     row = sql.execute(_INSERT, {"run_id": run.id, **values}).one()
-    if ranked := [{"metric": m, "value": v} for m, v in _metrics(row).items() if not math.isnan(v)]:
-        sql.execute(sa.insert(scores), [{"entry_id": row.id, "run_id": run.id, **each} for each in ranked])
+    scores.insert(sql, row)
     return row
 
 
@@ -142,20 +145,23 @@ def untag(database: Database, run: RunKey, version: int, name: str) -> Entry:
         return describe(sql, run, [found])[0]
 
 
+def guards(database: Database, run: RunKey, selector: Selector) -> Guards:
+    with database.read() as sql:
+        return _guards(sql, run, find(sql, run, selector))
+
+
 def delete(database: Database, run: RunKey, selector: Selector, force: bool) -> None:
     with database.locked(run.project.id) as sql:
         found = find(sql, run, selector)
-        names = describe(sql, run, [found])[0].tags
-        if names and not force:
-            raise Conflict(
-                f"{run}@{found.version} is tagged {', '.join(names)}; untag it first, or use force",
-                "entry_tagged",
-            )
-        if not force and (fork := runs.waiting_forks(sql, run).get(found.version)):
-            raise Conflict(
-                f"{run}@{found.version} is where the fork {fork} must resume from; use force", "entry_forked"
-            )
+        if not force:
+            _guards(sql, run, found).check(f"{run}@{found.version}")
         remove(sql, run.id, [found.id])
+
+
+def _guards(sql: sa.Connection, run: RunKey, row: Any) -> Guards:
+    return Guards(
+        describe(sql, run, [row])[0].tags, sorted(runs.waiting_forks(sql, run).get(row.version, []))
+    )
 
 
 def remove(sql: sa.Connection, run_id: int, ids: Collection[int]) -> None:
@@ -170,9 +176,29 @@ def erase(sql: sa.Connection, ids: Collection[int]) -> Sequence[int]:
     return sql.scalars(sa.delete(entries).where(entries.c.id.in_(ids)).returning(entries.c.version)).all()
 
 
-def _metrics(row: Any) -> dict[str, float]:
-    """JSON holds those that are not finite as text."""
-    return {metric: float(value) for metric, value in row.metrics.items()}
+def _newest(sql: sa.Connection, query: sa.Select[Any]) -> tuple[Any, dict[str, float]] | None:
+    row = sql.execute(query.order_by(entries.c.version.desc()).limit(1)).first()
+    return None if row is None else (row, {})
+
+
+def _best(
+    sql: sa.Connection, metric: str, values: Mapping[int, float], mode: Mode, query: sa.Select[Any]
+) -> tuple[Any, dict[str, float]] | None:
+    """Of equals, the newest is the best."""
+    newest_first = query.with_only_columns(entries.c.id).order_by(entries.c.version.desc())
+    if not (ids := [entry_id for entry_id in sql.scalars(newest_first) if entry_id in values]):
+        return None
+    best = (min if mode == "min" else max)(ids, key=values.__getitem__)
+    return sql.execute(sa.select(entries).filter_by(id=best)).one(), {metric: values[best]}
+
+
+def _ranking(sql: sa.Connection, run: RunKey, selector: Selector) -> tuple[str, Mode]:
+    retention = runs.retention_of(runs.row(sql, run))
+    if (metric := selector.metric or retention.metric) is None:
+        raise InvalidRequest(f"{run} has no retention metric, so say which is best: a metric, and min or max")
+    if (mode := selector.mode or (retention.mode if metric == retention.metric else None)) is None:
+        raise InvalidRequest(f"say whether the best {metric} is the min or the max")
+    return metric, mode
 
 
 def _matching(sql: sa.Connection, run: RunKey, selector: Selector) -> sa.Select[Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from milepost.protocol.catalog import Retention, Verdict
 
 SUPERSEDED_SECS = 7 * 86400
+UNRANKED = "no checkpoint has a value for the metric of keep_best"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +22,12 @@ class Candidate:
     damaged: bool
     score: float | None
     name: str | None = None
-    # A fork that would resume from it.
-    fork: str | None = None
+    # The forks that would resume from it.
+    forks: Sequence[str] = ()
+    # The metric comes by the log, which has not reached this step.
+    awaits_score: bool = False
+    # Its job was displaced, and may still get the run back.
+    contested: bool = False
 
     @property
     def save_point(self) -> Hashable:
@@ -64,13 +69,19 @@ def _claims(
 ) -> Iterator[tuple[Candidate, str, float]]:
     """Each reason to keep a candidate, and until when it holds."""
     forever = math.inf
+    history = [candidate for candidate in reversed(candidates) if not candidate.superseded_at]
+    unranked = rules.keep_best and all(candidate.score is None for candidate in history)
     for candidate in candidates:
         if rules.keeps_everything():
             yield candidate, "the run keeps everything", forever
         if candidate.tagged:
             yield candidate, "tagged", forever
-        if candidate.fork:
-            yield candidate, f"the fork {candidate.fork} has yet to save", forever
+        for fork in candidate.forks:
+            yield candidate, f"the fork {fork} has yet to save", forever
+        if candidate.contested:
+            yield candidate, "its job may still get the run back", forever
+        if unranked:
+            yield candidate, UNRANKED, forever
         if candidate.superseded_at:
             yield (
                 candidate,
@@ -78,9 +89,11 @@ def _claims(
                 candidate.superseded_at + SUPERSEDED_SECS,
             )
 
-    history = [candidate for candidate in reversed(candidates) if not candidate.superseded_at]
     if history:
         yield history[0], "the latest", forever
+    furthest = max((c for c in history if c.step is not None), key=lambda c: c.step or 0, default=None)
+    if furthest and furthest is not history[0]:
+        yield furthest, "at the highest step", forever
     if (undamaged := next((c for c in history if not c.damaged), None)) and undamaged is not history[0]:
         yield undamaged, "the newest undamaged checkpoint", forever
     # A job killed between saving its model and its optimizer needs both from the step before.
@@ -97,6 +110,8 @@ def _claims(
     for candidate in _leading(ranked, rules.keep_best):
         yield candidate, f"among the best {rules.keep_best} by {rules.metric}", forever
     for candidate in history:
+        if candidate.awaits_score:
+            yield candidate, f"its {rules.metric} may yet be logged", forever
         if (
             rules.keep_every_steps
             and candidate.step is not None

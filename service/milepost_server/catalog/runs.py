@@ -1,7 +1,8 @@
-"""Runs: their settings and their state."""
+"""Runs: finding, making, configuring, describing and deleting them."""
 
 import secrets
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,9 @@ import sqlalchemy as sa
 
 from milepost.errors import Conflict, RunNotFound
 from milepost.protocol import wire
-from milepost.protocol.catalog import Heartbeat, Page, Pulse, Retention, Run, RunChange, RunSettings, RunState
+from milepost.protocol.catalog import VISITOR, Page, Retention, Run, RunChange, RunSettings, RunState
 from milepost.protocol.fields import MAX_INT
+from milepost.protocol.guards import Guards
 from milepost.protocol.references import Address
 from milepost_server.catalog import records
 from milepost_server.catalog.database import Database
@@ -18,21 +20,22 @@ from milepost_server.catalog.paging import page
 from milepost_server.catalog.projects import ProjectKey
 from milepost_server.catalog.tables import attempts, projects, runs, tags
 
-_HEARTBEAT_SECS = 5
-
 
 @dataclass(frozen=True)
 class RunKey:
+    """A run, and the job on whose behalf it is addressed, if the request named one."""
+
     id: int
     name: str
     project: ProjectKey
+    job: str | None = None
 
     def __str__(self) -> str:
         return f"{self.project.name}/{self.name}"
 
 
 _FIND = (
-    sa.select(runs.c.id, projects.c.id, projects.c.uid)
+    sa.select(runs.c.id, projects.c.id, projects.c.uid, runs.c.uid)
     .join_from(runs, projects)
     .where(projects.c.name == sa.bindparam("project"), runs.c.name == sa.bindparam("run"))
 )
@@ -42,9 +45,13 @@ _LOCKED_ROW = _ROW.with_for_update(key_share=True)
 _UPDATE = sa.update(runs).where(runs.c.id == sa.bindparam("run_id"))
 
 
-def find(database: Database, address: Address) -> RunKey:
+def find(database: Database, address: Address, uid: str | None = None) -> RunKey:
+    """With `uid`, only the run of that id will do."""
     with database.read() as sql:
         found = sql.execute(_FIND, {"project": address.project, "run": address.run}).first()
+    if uid is not None and (found is None or found[3] != uid):
+        namesake = ", and another run has its name now" * (found is not None)
+        raise RunNotFound(f"the run {address} that this job opened has been deleted{namesake}", "run_deleted")
     if found is None:
         raise RunNotFound(f"there is no run {address}")
     return RunKey(found[0], address.run, ProjectKey(found[1], found[2], address.project))
@@ -72,97 +79,66 @@ def state_of(found: Any, lease_secs: float) -> RunState:
     return state
 
 
-def attempt_of_write(run: RunKey, found: Any, claimed: int | None) -> int:
-    """The attempt that a write names, or else the current one."""
-    current: int = found.attempt
-    if claimed is not None and claimed > current:
-        raise Conflict(f"{run} has no attempt {claimed}; it may have been deleted and made anew")
-    return claimed or current
+def named_attempt(sql: sa.Connection, run: RunKey, found: Any, number: int | None) -> int | None:
+    """The attempt that a request means by this number.
+
+    Those who merely joined an attempt that has been given back go on in the one that got the run back.
+    """
+    while number is not None and number != found.attempt:
+        named = sql.execute(sa.select(attempts).filter_by(run_id=run.id, number=number)).first()
+        if named is None:
+            raise Conflict(f"{run} has no attempt {number}; it may have been deleted and made anew")
+        # A spool may be that of the job that started the attempt.
+        if named.returned_to is None or run.job in (named.job, VISITOR):
+            break
+        number = named.returned_to
+    return number
 
 
 def note_write(sql: sa.Connection, run: RunKey, claimed: int | None) -> int:
-    """Lock the run for a write, and return the write's attempt."""
+    """Lock the run for a write, and return the write's attempt: the one that it names, or the current one."""
     found = row(sql, run, lock=True)
-    if (attempt := attempt_of_write(run, found, claimed)) == found.attempt:
-        update(sql, run, heartbeat_at=time.time())  # for jobs that use the plain API and send no beats
+    attempt: int = named_attempt(sql, run, found, claimed) or found.attempt
+    # The dashboard goes by the heartbeat to see what is new. A visitor must not keep a dead job alive.
+    is_holder = run.job == found.holding.get("job") and run.job != VISITOR
+    if attempt == found.attempt and (is_holder or (run.job in (None, VISITOR) and found.state != "running")):
+        update(sql, run, heartbeat_at=time.time())
     return attempt
 
 
-def waiting_forks(sql: sa.Connection, run: RunKey) -> dict[int, str]:
-    """The versions that forks would resume from, having saved nothing yet; and a fork of each."""
-    prefix = f"{run}@"
+def waiting_forks(sql: sa.Connection, run: RunKey) -> dict[int, list[str]]:
+    """The names of the forks that have saved nothing yet, by the version that they would resume from."""
+    prefix, waiting = f"{run}@", defaultdict(list)
     forks = sa.select(runs.c.parent, runs.c.name).where(runs.c.name.is_not(None), runs.c.last_version == 0)
-    rows = sql.execute(forks.where(runs.c.parent.startswith(prefix, autoescape=True)))
-    return {int(parent.removeprefix(prefix)): name for parent, name in rows if parent.startswith(prefix)}
+    for parent, name in sql.execute(forks.where(runs.c.parent.startswith(prefix, autoescape=True))):
+        if parent.startswith(prefix):  # SQLite's LIKE ignores case
+            waiting[int(parent.removeprefix(prefix))].append(name)
+    return dict(waiting)
 
 
-def ensure(database: Database, project: ProjectKey, name: str) -> RunKey:
-    """Create the run if need be; one that exists stays as it is."""
-    try:
-        return find(database, Address(project.name, name))
-    except RunNotFound:
-        return open_run(database, project, name, RunSettings())[0]
-
-
-def open_run(
-    database: Database, project: ProjectKey, name: str, settings: RunSettings
-) -> tuple[RunKey, bool]:
-    """Create the run or mark it running again. The flag says whether it is new."""
-    now = time.time()
-    with database.locked(project.id) as sql:
-        run_id = sql.scalar(sa.select(runs.c.id).filter_by(project_id=project.id, name=name))
-        created = run_id is None
-        run = RunKey(run_id or create(sql, project, name, settings.parent, now), name, project)
-        found = row(sql, run, lock=True)
-        if settings.parent is not None and settings.parent != found.parent:
-            was = f"a fork of {found.parent}" if found.parent else "not a fork"
-            raise Conflict(f"{run} exists and is {was}; give the fork of {settings.parent} a new name")
-        values = {"state": "running", "reason": None, "heartbeat_at": now} | _settings(found, settings)
+def configure(sql: sa.Connection, run: RunKey, wanted: RunSettings | RunChange) -> bool:
+    """Set the config and the retention, and say whether that changed anything."""
+    found = row(sql, run, lock=True)
+    values: dict[str, Any] = {}
+    if wanted.config is not None:
+        values["config"] = wire.parse(wire.Document, found.config | wanted.config, "the run's config")
+    if wanted.retention is not None:
+        values["retention"] = wanted.retention
+        update(sql, run, retention_due_at=time.time())
+    # Every rank of a job opens its run with the same settings, and one record of them is enough.
+    is_news = any(wire.dumps(value) != wire.dumps(getattr(found, name)) for name, value in values.items())
+    if is_news:
         update(sql, run, **values)
-        if created or _is_news(found, values):
-            records.note_run(sql, run.id)
-    return run, created
-
-
-def change(database: Database, run: RunKey, wanted: RunChange) -> None:
-    with database.locked(run.project.id) as sql:
-        found = row(sql, run, lock=True)
-        values = _settings(found, wanted)
-        # A job that stops because it was cancelled has not finished.
-        obeyed = found.state == "cancelled" and wanted.state == "finished" and wanted.attempt is not None
-        if wanted.state and wanted.attempt in (None, found.attempt) and not obeyed:
-            values |= {"state": wanted.state, "reason": wanted.reason, "heartbeat_at": time.time()}
-        if values:
-            update(sql, run, **values)
-        if _is_news(found, values):
-            records.note_run(sql, run.id)
-
-
-def heartbeat(database: Database, run: RunKey, beat: Heartbeat, lease_secs: float) -> Pulse:
-    with database.read() as sql:
-        found = row(sql, run)
-    now = time.time()
-    # Beats come often so that a job soon hears of its cancellation; most of them need not be written.
-    if beat.attempt == found.attempt and now - found.heartbeat_at > lease_secs / 10:
-        with database.write() as sql:
-            # Another process, such as one that opened the run only to load, has called it finished.
-            revived = beat.leads and row(sql, run, lock=True).state == "finished"
-            update(sql, run, heartbeat_at=now, **({"state": "running"} if revived else {}))
-    return Pulse(found.state, found.attempt, min(_HEARTBEAT_SECS, lease_secs / 4))
+    return is_news
 
 
 def delete(database: Database, run: RunKey, force: bool) -> None:
     with database.locked(run.project.id) as sql:
-        if not force and (tag := sql.scalar(sa.select(tags.c.tag).filter_by(run_id=run.id).limit(1))):
-            raise Conflict(
-                f"{run} has a checkpoint tagged {tag}; untag it first, or use force", "entry_tagged"
-            )
-        if not force and (forks := waiting_forks(sql, run)):
-            raise Conflict(
-                f"{run} has a fork that has saved nothing yet: {min(forks.values())}; use force",
-                "entry_forked",
-            )
-        update(sql, run, name=None, retention_due_at=None)
+        if not force:
+            tagged = sql.scalars(sa.select(tags.c.tag).filter_by(run_id=run.id).distinct()).all()
+            forks = [name for names in waiting_forks(sql, run).values() for name in names]
+            Guards(list(tagged), forks).check(str(run))
+        update(sql, run, name=None, retention_due_at=None, contested=None)
         records.note_run(sql, run.id)
 
 
@@ -180,12 +156,15 @@ def listing(
     return Page([_describe(found, project, lease_secs) for found in rows], following)
 
 
-def create(sql: sa.Connection, project: ProjectKey, name: str, parent: str | None, now: float) -> int:
+def create(sql: sa.Connection, project: ProjectKey, name: str, parent: str | None, job: str | None) -> int:
+    """The job holds the new run. A visitor would never end it, so its run is finished from the start."""
+    now = time.time()
     fresh = sa.insert(runs).values(
         uid=secrets.token_hex(8),
         project_id=project.id,
         name=name,
-        state="running",
+        state="finished" if job == VISITOR else "running",
+        holding={"job": job},
         attempt=1,
         last_version=0,
         config={},
@@ -201,21 +180,6 @@ def create(sql: sa.Connection, project: ProjectKey, name: str, parent: str | Non
         )
     )
     return run_id
-
-
-def _settings(found: Any, wanted: RunSettings | RunChange) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    if wanted.config is not None:
-        values["config"] = wire.parse(wire.Document, found.config | wanted.config, "the run's config")
-    if wanted.retention is not None:
-        values |= {"retention": wanted.retention, "retention_due_at": time.time()}
-    return values
-
-
-def _is_news(found: Any, values: dict[str, Any]) -> bool:
-    """Every rank of a job opens its run with the same settings, and one record of them is enough."""
-    lasting = values.keys() & {"state", "reason", "config", "retention"}
-    return any(wire.dumps(values[name]) != wire.dumps(getattr(found, name)) for name in lasting)
 
 
 def _describe(found: Any, project: ProjectKey, lease_secs: float) -> Run:

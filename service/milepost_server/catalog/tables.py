@@ -110,6 +110,10 @@ runs = _table(
     sa.Column("parent", sa.Text),
     _required("created_at", sa.Double),
     _required("heartbeat_at", sa.Double),
+    # The job that holds the run, and those that it has displaced. `holding.py` gives the fields.
+    _required("holding", Json, server_default="{}"),
+    # True or null. A displaced job has lived on, and gets the run back if the holder falls silent.
+    sa.Column("contested", sa.Boolean, index=True),
     sa.UniqueConstraint("project_id", "name"),
 )
 
@@ -128,6 +132,9 @@ attempts = sa.Table(
     _required("last_version", sa.BigInteger),
     _required("last_step", sa.BigInteger),
     _required("created_at", sa.Double),
+    # The job whose resume started it and, if that job wrote nothing, the attempt that got the run back.
+    sa.Column("job", sa.Text),
+    sa.Column("returned_to", sa.BigInteger),
 )
 
 entries = _table(
@@ -153,6 +160,10 @@ entries = _table(
     sa.Column("superseded_at", sa.Double),
     # It came from a spool after its attempt had saved later state, so it is superseded within that attempt.
     _required("overtaken", sa.Boolean),
+    # The service's time when the job last heard from it before making this save. Null means `created_at`.
+    sa.Column("contact_at", sa.Double),
+    # Values that it was saved without, and that retention took from the telemetry at its step.
+    _required("logged_metrics", Json, server_default="{}"),
     sa.UniqueConstraint("run_id", "version"),
     sa.Index(None, "run_id", "step"),
 )

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from milepost.errors import RunNotFound, ServiceUnavailable
 from milepost.protocol.fields import MAX_BATCH
 from milepost_server import mirror
-from milepost_server.catalog import entries, objects, projects, records, retention, tables, uploads
+from milepost_server.catalog import entries, holders, objects, projects, records, retention, tables, uploads
 from milepost_server.catalog.database import Database
 from milepost_server.catalog.projects import ProjectKey
 from milepost_server.service import Service
@@ -60,6 +60,7 @@ def _with_work(database: Database) -> list[ProjectKey]:
     now, runs = time.time(), tables.runs.c
     signs = [
         (runs.project_id, runs.name.is_(None) | (runs.retention_due_at <= now)),
+        (runs.project_id, runs.contested == sa.true()),
         (_uploads.project_id, _uploads.expires_at < now),
         (_uploads.project_id, _uploads.released_at > 0),
         (_leases.project_id, _leases.expires_at < now),
@@ -75,6 +76,7 @@ def _with_work(database: Database) -> list[ProjectKey]:
 def _collect_project(
     service: Service, project: ProjectKey, total: Collected, stopping: Callable[[], bool]
 ) -> None:
+    holders.settle_contested(service.database, project, service.settings.lease_secs)
     for run in retention.due(service.database, project):
         with contextlib.suppress(RunNotFound):
             total.entries_deleted += retention.enforce(service.database, run)

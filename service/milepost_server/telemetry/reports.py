@@ -31,7 +31,7 @@ def export_history(
     if kind == "steps":
         return export.write(_rows(database, run, series.STEPS, points.FIELDS), kind, form)
     if kind == "metrics":
-        names = series.metric_names(database, run)
+        names = series.list_metrics(database, run)
         rows = ({"name": name, **row} for name in names for row in _rows(database, run, name, ("value",)))
         return export.write(rows, kind, form)
     return export.write(_messages(database, run), kind, form)

@@ -3,6 +3,7 @@
 A chart of a long run reads only the extremes, and a step logged twice is stored once.
 """
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from milepost.protocol.fields import MAX_INT
 from milepost_server.catalog import runs
 from milepost_server.catalog.database import Database
 from milepost_server.catalog.runs import RunKey
-from milepost_server.catalog.tables import attempts, blocks
+from milepost_server.catalog.tables import attempts, blocks, entries
 
 # The series of StepRecords. Every other series is a metric, and those have names.
 STEPS = ""
@@ -57,6 +58,7 @@ def write(database: Database, run: RunKey, attempt: int | None, batch: Mapping[s
                 may_be_new |= is_new and name != STEPS
         if may_be_new and _count_metrics(sql, run) > MAX_METRICS:
             raise TooLarge(f"{run} would have over {MAX_METRICS:,} metrics; does a name hold the step?")
+        _wake_retention(sql, run, batch)
 
 
 def read(sql: sa.Connection, run: RunKey, name: str, view: View = _EVERYTHING) -> Points:
@@ -95,20 +97,56 @@ def read_thinned(database: Database, run: RunKey, name: str, view: View, limit: 
     return thinning.thin(_join(name, view, rows), limit)
 
 
-def last_step(sql: sa.Connection, run: RunKey) -> int | None:
-    """How far the history reaches, in any series."""
+def values_at(sql: sa.Connection, run: RunKey, name: str, steps: Sequence[int]) -> dict[int, float]:
+    """A metric's values in the history at these steps, which are entries' steps. It reads no other block."""
+    if not steps:
+        return {}
+    covers = sa.exists().where(
+        entries.c.run_id == run.id, entries.c.step.between(blocks.c.first_step, blocks.c.last_step)
+    )
+    view = View(min(steps), max(steps))
+    points = _join(name, view, sql.execute(_select(run, name, view, blocks.c.points).where(covers)).all())
+    points = points[np.isin(points["step"], steps)]
+    return dict(zip(points["step"].tolist(), points["values"][:, 0].tolist(), strict=True))
+
+
+def move_later_attempts(sql: sa.Connection, run: RunKey, attempt: int) -> None:
+    """Move what later attempts have in the history into this one."""
+    later = (blocks.c.run_id == run.id, blocks.c.attempt > attempt)
+    for name in sql.scalars(sa.select(blocks.c.series).where(*later).distinct()).all():
+        rows = sql.execute(_select(run, name, _EVERYTHING, blocks.c.points).where(*later)).all()
+        if len(points := _join(name, _EVERYTHING, rows)):
+            _merge(sql, {"run_id": run.id, "series": name, "attempt": attempt}, points)
+    whole = sa.select(attempts.c.number).filter_by(run_id=run.id, last_step=MAX_INT)
+    sql.execute(sa.delete(blocks).where(*later, blocks.c.attempt.in_(whole)))
+
+
+def last_step(sql: sa.Connection, run: RunKey, name: str | None = None) -> int | None:
+    """How far the history reaches, in one series or in any."""
     query = sa.select(sa.func.max(REACH)).select_from(_BLOCKS)
+    query = query if name is None else query.where(blocks.c.series == name)
     step: int | None = sql.scalar(
         query.where(blocks.c.run_id == run.id, blocks.c.first_step <= attempts.c.last_step)
     )
     return step
 
 
-def metric_names(database: Database, run: RunKey) -> list[str]:
+def metric_names(sql: sa.Connection, run: RunKey) -> list[str]:
+    return sorted(set(sql.scalars(sa.select(blocks.c.series).filter_by(run_id=run.id).distinct())) - {STEPS})
+
+
+def list_metrics(database: Database, run: RunKey) -> list[str]:
     with database.read() as sql:
-        return sorted(
-            set(sql.scalars(sa.select(blocks.c.series).filter_by(run_id=run.id).distinct())) - {STEPS}
-        )
+        return metric_names(sql, run)
+
+
+def _wake_retention(sql: sa.Connection, run: RunKey, batch: Mapping[str, Points]) -> None:
+    """A value that comes after its checkpoint was saved may be the one that retention is waiting for."""
+    rules = runs.row(sql, run).retention if batch.keys() - {STEPS} else {}
+    if rules.get("keep_best") and rules["metric"] in batch and len(steps := batch[rules["metric"]]["step"]):
+        waiting = sa.select(entries.c.id).filter_by(run_id=run.id, logged_metrics={})
+        if sql.scalar(waiting.where(entries.c.step.between(int(steps.min()), int(steps.max()))).limit(1)):
+            runs.update(sql, run, retention_due_at=time.time())
 
 
 def _count_metrics(sql: sa.Connection, run: RunKey) -> int:

@@ -15,6 +15,7 @@ from milepost.entry import reference
 from milepost.errors import CheckpointNotFound, InvalidRequest, UnsupportedRecord
 from milepost.integrations._arguments import as_recorder
 from milepost.integrations.lightning.paths import Paths
+from milepost.integrations.lightning.scores import Scores
 from milepost.protocol import wire
 from milepost.protocol.catalog import Entry
 from milepost.recorder import RemoteCheckpointRecorder
@@ -36,8 +37,7 @@ class MilepostCheckpointIO(CheckpointIO):
         # The entry last loaded for each path, and the paths that stand for rank 0's choice.
         self._loaded: dict[str, Entry] = {}
         self._agreed: dict[str, str] = {}
-        # The metrics of the last validation, by its step.
-        self._scores: dict[int, dict[str, Any]] = {}
+        self._scores = Scores()
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
@@ -47,12 +47,12 @@ class MilepostCheckpointIO(CheckpointIO):
         if _is_scratch(path):
             TorchCheckpointIO().save_checkpoint(checkpoint, path)
             return
-        path, step = os.path.abspath(path), checkpoint.get("global_step")
+        metrics, path = self._scores.of(checkpoint, os.fspath(path)), os.path.abspath(path)
         save = self._recorder.record_async(
             {key: _storable(value) if _is_hparams(key) else value for key, value in checkpoint.items()},
             os.path.basename(path),
-            step=step,
-            metrics=None if step is None else self._scores.get(step),
+            step=checkpoint.get("global_step"),
+            metrics=metrics,
             metadata=self._paths.describe(path, resumable="optimizer_states" in checkpoint),
         )
         self._paths.write(path, save)

@@ -11,7 +11,6 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from milepost.errors import Conflict, InvalidRequest
 from milepost.integrations import _timeline
-from milepost.integrations._arguments import numbers
 from milepost.integrations.lightning.checkpoints import MilepostCheckpointIO
 from milepost.integrations.lightning.paths import Paths, details, moved
 from milepost.run import ExperimentRun
@@ -97,13 +96,15 @@ class Hooks(Callback):
             # It asks the disk whether a name is free, and would write a worse model over a better one.
             vars(saver)["file_exists"] = functools.partial(_exists, io._paths)
 
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._io is not None:
+            self._io._scores.begin_batch(trainer.callback_metrics)
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._io is not None:
+            self._io._scores.step = trainer.global_step
         if trainer.strategy.reduce_boolean_decision(self._run.cancelled, all=False):
             trainer.should_stop = True
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._io is not None and trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
-            self._io._scores = {trainer.global_step: numbers(trainer.callback_metrics)}
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Only after success. The plugin cannot tell that from failure, if `fit` is in an `except` block."""

@@ -18,6 +18,11 @@ export function runRoutes(project, run) {
   return { v1: `v1${path}`, ui: `ui${path}` };
 }
 
+// How far the service's clock is ahead of this browser's, in milliseconds.
+let skew = 0;
+
+export const serviceSecs = () => (Date.now() + skew) / 1000;
+
 export async function call(method, path, { query = {}, body, signal } = {}) {
   const search = String(new URLSearchParams(Object.entries(query).filter(([, value]) => value != null)));
   let response, text;
@@ -34,6 +39,7 @@ export async function call(method, path, { query = {}, body, signal } = {}) {
     signal?.throwIfAborted();
     throw new Problem("the service cannot be reached");
   }
+  skew = Date.parse(response.headers.get("Date")) - Date.now() || 0;
   if (response.ok) return text ? JSON.parse(text) : null;
   if (response.headers.get("Content-Type") !== "application/problem+json") {
     throw new Problem(`something between here and the service answered ${response.status}`);

@@ -1,5 +1,7 @@
 // Numbers and times as people read them.
 
+import { serviceSecs } from "./api.js";
+
 export const NOTHING = "–";
 
 const WHOLE = new Intl.NumberFormat("en");
@@ -36,7 +38,7 @@ export function saving(stored, logical) {
 }
 
 export function age(secs) {
-  const elapsed = Date.now() / 1000 - secs;
+  const elapsed = serviceSecs() - secs;
   const unit = AGES.find(([, length]) => elapsed >= length);
   return unit ? `${Math.floor(elapsed / unit[1])} ${unit[0]} ago` : "just now";
 }

@@ -19,6 +19,9 @@ from milepost_server.service import Service
 
 _runs, _entries, _attempts = tables.runs.c, tables.entries.c, tables.attempts.c
 _ENTRIES_AT_A_TIME = 32
+_HOLDING = ("attempt", "holding", "contested")
+# The fields of an entry that can change after its commit.
+_CHANGING = ("overtaken", "attempt", "logged_metrics")
 
 
 def project(service: Service, uid: str, account: Account) -> ProjectKey:
@@ -72,19 +75,25 @@ def _restore_run(
     name = fields.get("name") or (row.name if row else f"recovered-{uid}")
     rival = sa.update(tables.runs).where(_runs.project_id == key.id, _runs.name == name, _runs.uid != uid)
     sql.execute(rival.values(name="recovered-" + _runs.uid))
-    restored = RunKey(row.id if row else runs.create(sql, key, name, None, time.time()), name, key)
+    restored = RunKey(row.id if row else runs.create(sql, key, name, None, None), name, key)
     # Retention waits for the run's next save, which leaves time to look at what has come back.
     values = _columns(tables.runs, fields) | {"uid": uid, "name": name, "retention_due_at": None}
     values["last_version"] = max(fields.get("last_version", 0), row.last_version if row else 0, *saved)
     numbers = {each.fields["attempt"] for each in saved.values() if each.fields}
-    values["attempt"] = max(fields.get("attempt", 1), row.attempt if row else 1, *numbers)
-    runs.update(sql, restored, **values)
 
     # Records are written just after their transaction, so a backup can be ahead of them.
-    if fields.get("attempt", 0) >= (row.attempt if row else 0) and "attempts" in fields:
+    own = sa.select(tables.attempts).filter_by(run_id=restored.id)
+    starts: Sequence[Mapping[Any, Any]] = sql.execute(own).mappings().all()
+    if _progress(fields.get("attempts", [])) >= _progress(starts):
         sql.execute(sa.delete(tables.attempts).filter_by(run_id=restored.id))
         starts = [_columns(tables.attempts, each) | {"run_id": restored.id} for each in fields["attempts"]]
         sql.execute(sa.insert(tables.attempts), starts)
+        values.setdefault("holding", {})
+    else:
+        values = {name: value for name, value in values.items() if name not in _HOLDING}
+    if unrecorded := numbers - {each["number"] for each in starts}:
+        values |= {"attempt": max(unrecorded), "holding": {}, "contested": None}
+    runs.update(sql, restored, **values)
     unbounded = {
         "run_id": restored.id,
         "last_version": MAX_INT,
@@ -94,6 +103,11 @@ def _restore_run(
     for number in numbers:
         sql.execute(insert_new(sql, tables.attempts).values(number=number, **unbounded))
     return restored
+
+
+def _progress(attempts: Sequence[Mapping[Any, Any]]) -> int:
+    """A count that rises with every change to the timeline: an attempt's start, or its being given back."""
+    return sum(1 + bool(each.get("returned_to")) for each in attempts)
 
 
 def _drop_deleted(service: Service, run: RunKey, account: Account, saved: Mapping[int, Account]) -> None:
@@ -135,9 +149,8 @@ def _restore_entries(service: Service, run: RunKey, batch: Sequence[dict[str, An
             entry_id = known.get((fields["version"], fields["manifest"])) or _insert(
                 sql, run, fields, digests
             )
-            sql.execute(
-                sa.update(tables.entries).filter_by(id=entry_id).values(overtaken=fields["overtaken"])
-            )
+            changes = {name: fields[name] for name in _CHANGING if name in fields}
+            sql.execute(sa.update(tables.entries).filter_by(id=entry_id).values(changes))
             sql.execute(sa.delete(tables.tags).filter_by(entry_id=entry_id))
             entries.add_tags(sql, run, entry_id, fields["tags"])
 

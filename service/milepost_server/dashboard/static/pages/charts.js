@@ -16,7 +16,7 @@ export async function chartsTab(view) {
     checked: view.query.has("superseded"),
     onchange: toggle,
   });
-  const choice = h("label.check", superseded, "Show superseded attempts");
+  const choice = h("label.check", superseded, `Show superseded attempts (the last ${SUPERSEDED_SHOWN})`);
   const open = (version) => location.assign(link([view.project, view.run, "checkpoints", version]));
   const charts = board(view, { tools: [choice], key: legend(), open });
   let timeline;

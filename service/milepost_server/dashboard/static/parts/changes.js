@@ -4,6 +4,7 @@ import { link } from "../address.js";
 import { call, url } from "../api.js";
 import { h } from "../dom.js";
 import { count } from "../format.js";
+import { attempt } from "../live.js";
 import { confirm } from "./dialog.js";
 
 function button(view, selector, label, question, attributes = {}) {
@@ -42,7 +43,7 @@ export const rewindButton = (view, { version, step }, selector = "button") =>
       view.state().state === "running" &&
         h(
           "p.bad",
-          "The job is still running. Until you restart it, all that it saves and logs is superseded too.",
+          "The job is still running. It is told to stop, and what it still saves and logs is superseded too.",
         ),
     ],
     verb: "Rewind",
@@ -94,11 +95,18 @@ export const deleteButton = (view, { version, tags }) =>
   button(view, "button.danger", "Delete", () => {
     const force = h("input", { type: "checkbox", required: tags.length > 0 });
     const insist = h("label.check", { hidden: !tags.length }, force, "Delete it all the same");
+    const needed = h("p.bad", { hidden: true });
+    const showForks = ({ forks }) => {
+      needed.textContent = `Forks that have saved nothing yet must resume from it: ${forks.join(", ")}.`;
+      if (forks.length) [needed.hidden, insist.hidden, force.required] = [false, false, true];
+    };
+    attempt(view, () => view.get(`${route(view, version)}/guards`).then(showForks));
     return {
       title: `Delete ${named(view, version)}?`,
       content: [
-        h("p", "This cannot be undone. No other checkpoint depends on it."),
+        h("p", "This cannot be undone."),
         tags.length > 0 && h("p.bad", `It is tagged ${tags.join(", ")}.`),
+        needed,
         insist,
       ],
       verb: "Delete",
