@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench run demo test lint tools lock
+.PHONY: bench run demo test test-slow lint tools lock
 
 run: $(VENV)/.has-server
 	$(BIN)/milepost serve
@@ -11,8 +11,13 @@ demo: $(VENV)/.has-server
 	$(BIN)/python examples/demo.py
 
 # The tests start hundreds of processes, each of which would otherwise compile the source again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+
 test: $(VENV)/.has-server $(VENV)/.has-test
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.has-server $(VENV)/.has-test
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.has-server $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

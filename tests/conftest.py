@@ -16,16 +16,17 @@ from tests.rig.s3 import Minio, SeaweedFS
 from tests.rig.service import Service, clean_environment
 
 BACKENDS = ["sqlite-folder", "postgres-minio", "postgres-seaweedfs"]
-# These go first, so that the workers end together.
-LONGEST = (
+SLOW = (
     "tests/background/test_kills.py",
-    "tests/faults/",
-    "tests/packaging/",
-    "tests/dashboard/",
-    "tests/integrations/",
+    "tests/faults/test_faults.py",
+    "tests/packaging/test_install.py",
+    "tests/service/test_schemathesis.py",
+    "tests/storage/test_races.py",
     "tests/storage/test_state_machine.py",
     "tests/test_main_job.py",
 )
+# These go first, so that the workers end together.
+LONGEST = ("tests/storage/test_state_machine.py", "tests/dashboard/", "tests/integrations/")
 NO_SKIPS = bool(os.environ.get("MILEPOST_TEST_NO_SKIP"))
 
 
@@ -57,7 +58,11 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker("slow")
     items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
 
 

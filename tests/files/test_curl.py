@@ -55,6 +55,7 @@ def test_the_walk_through_does_what_it_says(new_service, tmp_path):
     )
     assert (len(listed["items"]), latest["step"], best["step"], tagged["tags"]) == (2, 200, 100, ["baseline"])
     assert (analysis["last_healthy_version"], attempt["from_version"], run["state"]) == (1, 1, "finished")
+    assert run["attempt"] == 3
     assert (burn["kind"], burn["num_tensors"]) == ("folder", 2)
     copies = {
         "best.safetensors": "model.safetensors",

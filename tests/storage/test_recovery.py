@@ -202,9 +202,10 @@ def test_records_have_the_fields_of_the_first_release_whatever_becomes_of_the_co
         found = set()
         for fields in (records.unpack(path.read_bytes()) for path in (blobs / records.PREFIX).iterdir()):
             for part in filter(None, [fields, fields.get("retention"), *fields.get("attempts", [])]):
-                found.add(frozenset(part))
+                found.add(frozenset(part) - added)
         return found
 
+    added = {"holding", "contested", "job", "returned_to", "contact_at", "logged_metrics"}
     service, recorder = new_service(), RemoteCheckpointRecorder(open_run())
     recorder.tag(recorder.record(1).version, "good")
     assert len(shapes(RELEASED)) == 5
