@@ -5,6 +5,7 @@ RUN python -m venv /opt/milepost
 RUN /opt/milepost/bin/pip install --no-cache-dir --no-deps -r requirements.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY client client
+COPY core core
 COPY service service
 COPY migrations migrations
 RUN /opt/milepost/bin/pip install --no-cache-dir --constraint requirements.txt ".[server]"

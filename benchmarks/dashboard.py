@@ -14,11 +14,12 @@ import sqlalchemy as sa
 
 from benchmarks.harness import seconds, serving, table
 from milepost import ExperimentRun, RemoteCheckpointRecorder, Retention
-from milepost.history import points
-from milepost.protocol.references import Address
-from milepost_server.catalog import holders, runs, tables
-from milepost_server.catalog.database import Database
-from milepost_server.telemetry import series
+from milepost_core.analysis import points
+from milepost_core.protocol.references import Address
+from milepost_server.db import tables
+from milepost_server.db.catalog import holders, runs
+from milepost_server.db.database import Database
+from milepost_server.db.telemetry import series
 from tests.rig.browser import chromium
 
 RUNS, STEPS, CHECKPOINTS, CHUNKS, ROUNDS = 1000, 1_000_000, 10_000, 5, 3

@@ -11,9 +11,9 @@ import zstandard
 
 from benchmarks.harness import empty_cache, measure, memory, seconds, serving, table
 from milepost import ExperimentRun, RemoteCheckpointRecorder, Retention
-from milepost.format import chunking
-from milepost.format.manifest import MAX_UNPACKED_BYTES, MAX_VALUES
-from milepost_server.catalog import tables
+from milepost_core.engine import chunking
+from milepost_core.format.manifest import MAX_UNPACKED_BYTES, MAX_VALUES
+from milepost_server.db import tables
 from tests.storage.collector import EAGER, Collector
 
 

@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from milepost_server.catalog.tables import metadata
+from milepost_server.db.tables import metadata
 
 context.configure(connection=context.config.attributes["connection"], target_metadata=metadata)
 context.run_migrations()

@@ -1,5 +1,14 @@
 """Milepost's client: exact checkpoints and telemetry for training jobs."""
 
+from milepost._state.precision import (
+    DoublePrecisionSettings,
+    FullPrecisionSettings,
+    HalfPrecisionSettings,
+    PrecisionSettings,
+)
+from milepost._state.record import Record, record
+from milepost._state.rng import RngState
+from milepost._telemetry.steps import StepRecord
 from milepost.entry import CheckpointEntry
 from milepost.errors import (
     AuthError,
@@ -16,19 +25,13 @@ from milepost.errors import (
     TooLarge,
     UnsupportedRecord,
 )
-from milepost.protocol.catalog import Retention
-from milepost.protocol.telemetry import StepRecord
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
 from milepost.signals import StopSignal
-from milepost.state.precision import (
-    DoublePrecisionSettings,
-    FullPrecisionSettings,
-    HalfPrecisionSettings,
-    PrecisionSettings,
-)
-from milepost.state.record import Record, record
-from milepost.state.rng import RngState
+from milepost_core.protocol.catalog import Retention
+
+# isort: split
+from milepost import _stored_names  # noqa: F401
 
 __all__ = [
     "AuthError",

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from milepost.format.details import detail_of
-from milepost.format.manifest import Manifest
-from milepost.format.tensors import Snapshot
-from milepost.protocol.catalog import Entry, EntryDetail, FileInfo
+from milepost_core.engine.tensors import Snapshot, detail_of
+from milepost_core.format.manifest import Manifest
+from milepost_core.protocol.catalog import Entry, EntryDetail, FileInfo
 
 
 def reference(entry: Entry) -> str:

@@ -8,22 +8,23 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, SupportsFloat, TypedDict, Unpack
 
-from milepost import loading, resuming
-from milepost.catalogue import Catalogue, Label, Selectors, label, selector
+from milepost._catalog import Catalogue, Label, Selectors, label, selector
+from milepost._load import driver as loading
+from milepost._load import resuming
+from milepost._progress import progress
+from milepost._save.saver import Order
+from milepost._state.capture.snapshot import snapshot
+from milepost._state.precision import PrecisionSettings, as_settings
 from milepost.entry import CheckpointEntry
 from milepost.errors import InvalidRequest, UnsupportedRecord
-from milepost.files import local
-from milepost.format.chunking import source_names
-from milepost.format.deltas import Policy
-from milepost.format.tensors import Snapshot, SplitSource
-from milepost.protocol import wire
-from milepost.protocol.catalog import Labels
-from milepost.protocol.fields import Count, Version
 from milepost.run import ExperimentRun
-from milepost.state.precision import PrecisionSettings, as_settings
-from milepost.state.snapshot import snapshot
-from milepost.transfer.progress import progress
-from milepost.transfer.saving import Order
+from milepost_core.engine.chunking import source_names
+from milepost_core.engine.deltas import Policy
+from milepost_core.engine.tensors import Snapshot, SplitSource
+from milepost_core.files import local
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Labels
+from milepost_core.protocol.fields import Count, Version
 
 
 class Description(TypedDict, total=False):

@@ -7,18 +7,28 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from milepost.background.outbox import Outbox, Pending
-from milepost.background.session import printable
-from milepost.connection import Connection
+from milepost._client import history
+from milepost._client.settings import endpoint
+from milepost._session.connection import Connection
+from milepost._session.outbox import Outbox, Pending
+from milepost._session.session import printable
+from milepost._telemetry.scalars import capture, step_number
+from milepost._telemetry.steps import StepRecord
 from milepost.errors import InvalidRequest
-from milepost.protocol import wire
-from milepost.protocol.catalog import Page, ProjectStats, Prune, Retention, Run, RunSettings, Stats, Verdict
-from milepost.protocol.fields import MetricName, Version
-from milepost.protocol.references import Address
-from milepost.protocol.scalars import capture, step_number
-from milepost.protocol.telemetry import Analysis, Level, Message, NewMessage, StepRecord, Thresholds
-from milepost.transfer import config as client_config
-from milepost.transfer import history
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import (
+    Page,
+    ProjectStats,
+    Prune,
+    Retention,
+    Run,
+    RunSettings,
+    Stats,
+    Verdict,
+)
+from milepost_core.protocol.fields import MetricName, Version
+from milepost_core.protocol.references import Address
+from milepost_core.protocol.telemetry import Analysis, Level, Message, NewMessage, Thresholds
 
 _MESSAGE_CHARACTERS = 65536
 
@@ -52,9 +62,7 @@ class ExperimentRun:
         if not writing and settings != RunSettings():
             raise InvalidRequest("mode='read' changes nothing, so it takes no config, retention or parent")
         self.name = str(address)
-        self._connection = Connection(
-            address, client_config.endpoint(url, token), settings if writing else None
-        )
+        self._connection = Connection(address, endpoint(url, token), settings if writing else None)
         self._link = self._connection.link
 
     def __repr__(self) -> str:

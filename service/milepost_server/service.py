@@ -7,14 +7,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from milepost.errors import InvalidRequest
-from milepost_server.blobs.folder import FolderStore
-from milepost_server.blobs.store import Store
-from milepost_server.catalog import installation
-from milepost_server.catalog.database import Database
-from milepost_server.catalog.installation import Installation
-from milepost_server.pairing import IDENTITY_KEY, Pairing
+from milepost_core.protocol.errors import InvalidRequest
+from milepost_server.db import installation
+from milepost_server.db.database import Database
+from milepost_server.db.installation import Installation
+from milepost_server.journal.pairing import IDENTITY_KEY, Pairing
 from milepost_server.settings import Settings
+from milepost_server.storage.folder import FolderStore
+from milepost_server.storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def assemble(settings: Settings, pair: bool = True) -> Iterator[Service]:
 def _open_store(settings: Settings, identity: Installation) -> Store:
     url = urlsplit(settings.storage_url or "")
     if url.scheme == "s3" and url.netloc:
-        from milepost_server.blobs.s3 import S3Store  # boto3 takes a while to import
+        from milepost_server.storage.s3 import S3Store  # boto3 takes a while to import
 
         endpoints = (settings.s3_endpoint, settings.s3_public_endpoint)
         return S3Store(url.netloc, url.path.strip("/"), *endpoints, settings.s3_checksum)

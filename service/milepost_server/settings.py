@@ -8,7 +8,7 @@ import platformdirs
 from pydantic import AfterValidator, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from milepost.errors import InvalidRequest
+from milepost_core.protocol.errors import InvalidRequest
 
 
 def _endpoint(url: str) -> str:

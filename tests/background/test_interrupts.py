@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from milepost import RemoteCheckpointRecorder
-from milepost.background.saves import SaveParcel
-from milepost.state import staging
+from milepost._save import staging
+from milepost._save.saves import SaveParcel
 
 
 def test_a_worker_left_by_an_interrupted_copy_cannot_touch_the_next_save(proxy, open_run, monkeypatch):

@@ -17,9 +17,9 @@ from milepost import (
     ServiceUnavailable,
     StepRecord,
 )
+from milepost._client.settings import remember_local_server
 from milepost.cli.main import app
 from milepost.cli.names import complete
-from milepost.transfer.config import remember_local_server
 from tests.rig import forking
 from tests.rig.process import free_ports
 

@@ -18,13 +18,14 @@ from milepost import (
     RemoteCheckpointRecorder,
     ServiceUnavailable,
 )
+from milepost._client import settings as config
+from milepost._client import transport
+from milepost._client.routes import Link
+from milepost._client.upload import Uploader
 from milepost.errors import TooLarge
-from milepost.format.manifest import Manifest
-from milepost.format.ports import Encoded
-from milepost.protocol.references import Address
-from milepost.transfer import api, config
-from milepost.transfer.link import Link
-from milepost.transfer.upload import Uploader
+from milepost_core.engine.writer import Encoded
+from milepost_core.format.manifest import Manifest
+from milepost_core.protocol.references import Address
 from tests.rig import bombs
 
 MIB = 1 << 20
@@ -129,7 +130,7 @@ def test_a_small_manifest_that_asks_for_too_much_is_not_loaded(name, mock, reade
 
 
 def test_a_list_whose_pages_never_end_is_an_error(mock, reader, monkeypatch):
-    monkeypatch.setattr(api, "_MAX_PAGES", 20)
+    monkeypatch.setattr(transport, "_MAX_PAGES", 20)
     pages = (b'{"items": [], "next": "%d"}' % number for number in itertools.count())
     mock.answers["/checkpoints$"] = lambda handler: handler.send([next(pages)])
     with pytest.raises(ServiceUnavailable, match="does not end"):
@@ -149,7 +150,7 @@ def test_no_chunk_is_sent_that_was_not_offered(mock):
     put = {"id": "0123456789", "digest": "ab" * 32, "url": "store/object", "headers": {}}
     mock.answers[r"PUT .*/uploads/"] = {"checksum": "crc32", "lease_secs": 300, "entry": None}
     mock.answers["/urls$"] = {"puts": [put], "refused": [], "stored": []}
-    link = Link(api.Api(config.endpoint()), Address("project", "run"))
+    link = Link(transport.Api(config.endpoint()), Address("project", "run"))
     with pytest.raises(ServiceUnavailable, match="signs no URL"):
         Uploader(link, "0123456789").put([Encoded("cd" * 32, None, np.ones(9, np.uint8))])
     assert all("/v1/" in asked for asked, _ in mock.asked)

@@ -11,10 +11,10 @@ import msgpack
 import numpy as np
 import torch
 
-from milepost.files.parsers import inspect, safetensors_header
-from milepost.files.source import Source
-from milepost.format import dtypes, tree
-from milepost.state.restore import Restore
+from milepost._state.restore.plan import Restore
+from milepost_core.files.parsers import inspect, safetensors_header
+from milepost_core.files.source import Source
+from milepost_core.format import dtypes, tree
 
 BURN_DTYPES = {
     "float64": "F64",

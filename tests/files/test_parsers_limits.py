@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from milepost.files.parsers import inspect, limits
-from milepost.files.source import Source
+from milepost_core.files.parsers import inspect, limits
+from milepost_core.files.source import Source
 from tests.files import makers
 from tests.files.makers import Opened, torch_file, zip_file
 

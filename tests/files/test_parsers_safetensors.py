@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 
 from milepost.errors import InvalidRequest
-from milepost.files.parsers import safetensors_header, safetensors_writer
-from milepost.format.tensors import TensorInfo
-from milepost.format.tree import Node
+from milepost_core.files.parsers import safetensors_header, safetensors_writer
+from milepost_core.format.dtypes import TensorInfo
+from milepost_core.format.tree import Node
 from tests.files.makers import Opened, download, safetensors_with_header
 from tests.state.memory import Saved, exact
 

@@ -14,7 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from milepost.files.parsers import views
+from milepost_core.files.parsers import views
 from tests.files.makers import Opened, bytes_of, torch_file, zip_file, zip_members
 from tests.state.memory import exact
 

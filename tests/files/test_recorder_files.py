@@ -14,8 +14,8 @@ from milepost import (
     RemoteCheckpointRecorder,
     ServiceUnavailable,
 )
-from milepost.format.manifest import Manifest
-from milepost.format.members import Files, Member, Piece
+from milepost_core.format.manifest import Manifest
+from milepost_core.format.members import Files, Member, Piece
 from tests.rig.proxy import Reply, flipped
 
 

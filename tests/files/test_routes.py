@@ -16,7 +16,7 @@ import torch
 import urllib3
 
 from milepost import RemoteCheckpointRecorder
-from milepost_server.catalog import tables
+from milepost_server.db import tables
 from tests.storage.collector import EAGER, Collector, nudged, weights
 
 

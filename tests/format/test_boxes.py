@@ -4,11 +4,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from milepost.format import variants
-from milepost.format.boxes import placements
-from milepost.format.manifest import Manifest, Shard, Span, StoredTensor
-from milepost.format.tensors import Box
-from milepost.state.snapshot import snapshot
+from milepost._state.capture.snapshot import snapshot
+from milepost_core.format import variants
+from milepost_core.format.boxes import Box
+from milepost_core.format.manifest import Manifest, Shard, Span, StoredTensor
+from milepost_core.format.spans import placements
 
 CHUNK_BYTES = 6
 

@@ -4,9 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from milepost.errors import IntegrityError
-from milepost.format import dtypes
-from milepost.format.codec import Base, Codec, Header, digest_of, encoded_bound
-from milepost.format.nans import holds_nan
+from milepost_core.engine.codec import Base, Codec, encoded_bound
+from milepost_core.engine.writer import holds_nan
+from milepost_core.format import dtypes
+from milepost_core.format.chunk import Header, digest_of
 
 DTYPES = sorted(dtypes._NUMPY | dtypes._WIDTHS)
 # The codec sees nothing of a dtype but these two numbers.

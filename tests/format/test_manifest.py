@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from milepost.errors import DeserializeError
-from milepost.format.boxes import placements
-from milepost.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor
-from milepost.format.tree import TENSOR, Node
+from milepost_core.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor
+from milepost_core.format.spans import placements
+from milepost_core.format.tree import TENSOR, Node
 
 DIGEST = "ab" * 32
 

@@ -40,7 +40,7 @@ def assert_serves_records_and_loads(venv, folder, after=lambda service: None):
 
 def test_the_wheel_is_thin_and_with_the_extra_it_serves_as_does_a_git_url(tmp_path):
     source, venv = tmp_path / "source", tmp_path / "venv"
-    for name in ("client", "service", "migrations"):
+    for name in ("client", "core", "service", "migrations"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)

@@ -4,7 +4,8 @@ import msgpack
 import numpy as np
 import zstandard
 
-from milepost.format.codec import Codec, digest_of, encoded_bound
+from milepost_core.engine.codec import Codec, encoded_bound
+from milepost_core.format.chunk import digest_of
 
 _MIB = 1 << 20
 _LEAF = ["tensor", {"index": 0}, None, None]

@@ -17,7 +17,7 @@ from pathlib import Path
 CLIENT = ("milepost.cli.main",)
 SERVICE = (
     *CLIENT,
-    *("milepost_server.commands", "milepost_server.blobs.s3", "uvicorn.protocols.http.auto"),
+    *("milepost_server.runtime.commands", "milepost_server.storage.s3", "uvicorn.protocols.http.auto"),
     *("sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "psycopg"),
 )
 TORCH = ("milepost.integrations.torch", "torch", "torch._dynamo", "torchdata.stateful_dataloader")

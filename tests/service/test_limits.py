@@ -11,10 +11,9 @@ import msgpack
 import numpy as np
 import pytest
 
-from milepost.format.tensors import Box
-from milepost.format.tiling import covers
-from milepost.protocol import census, uploads
-from milepost_server.telemetry.series import MAX_METRICS
+from milepost_core.format.boxes import Box, covers
+from milepost_core.protocol import uploads, value_limits
+from milepost_server.db.telemetry.series import MAX_METRICS
 from tests.rig import bombs
 
 RUN = "/v1/projects/project/runs/run"
@@ -178,4 +177,4 @@ def test_the_values_in_messagepack_are_counted_exactly_whatever_their_types():
     for item in (None, True, 0.5, *numbers, *sized, *maps):
         around = [item, [1, 2], "more bytes than values"]
         data, count = msgpack.packb(around), values_in(around)
-        assert [census.msgpack_exceeds(data, limit) for limit in (count - 1, count)] == [True, False]
+        assert [value_limits.msgpack_exceeds(data, limit) for limit in (count - 1, count)] == [True, False]

@@ -15,7 +15,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from milepost import ExperimentRun, IntegrityError, RemoteCheckpointRecorder
-from milepost_server.monitoring.logs import Lines
+from milepost_server.runtime.logs import Lines
 from tests.rig import forking
 
 RUN = "/v1/projects/hush-hush/runs/run"

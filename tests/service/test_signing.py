@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, urlsplit
 import boto3
 import pytest
 
-from milepost_server.blobs import s3, s3_urls
+from milepost_server.storage import s3, s3_urls
 
 
 @pytest.mark.parametrize(

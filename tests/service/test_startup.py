@@ -9,8 +9,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from milepost import AuthError, ExperimentRun, RemoteCheckpointRecorder, ServiceUnavailable
-from milepost_server.catalog import installation, tables
-from milepost_server.catalog.database import Database
+from milepost_server.db import installation, tables
+from milepost_server.db.database import Database
 from tests.rig import forking
 from tests.rig.process import free_ports
 from tests.rig.s3 import Minio

@@ -6,7 +6,7 @@ import uuid
 import pytest
 import urllib3
 
-from milepost.protocol.uploads import checksum
+from milepost_core.protocol.uploads import checksum
 
 BODY = b"some bytes of a chunk"
 DIGEST = "12" * 32

@@ -11,10 +11,10 @@ from argparse import Namespace
 import msgpack
 import numpy as np
 
-from milepost.format import dtypes, tree
-from milepost.format.tensors import TensorInfo
-from milepost.state.restore import Restore
-from milepost.state.snapshot import snapshot
+from milepost._state.capture.snapshot import snapshot
+from milepost._state.restore.plan import Restore
+from milepost_core.format import dtypes, tree
+from milepost_core.format.dtypes import TensorInfo
 
 
 def ranges(info, elements):

@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 import torch
 
+from milepost._state import containers, leaves
+from milepost._state.capture.snapshot import snapshot
+from milepost._state.precision import HalfPrecisionSettings
+from milepost._state.record import Record, record
+from milepost._state.restore.plan import Restore
 from milepost.errors import DeserializeError, InvalidRequest, UnsupportedRecord
-from milepost.format import tree
-from milepost.format.tensors import TensorInfo
-from milepost.format.tree import Node
-from milepost.state import containers, leaves
-from milepost.state.precision import HalfPrecisionSettings
-from milepost.state.record import Record, record
-from milepost.state.restore import Restore
-from milepost.state.snapshot import snapshot
+from milepost_core.format import tree
+from milepost_core.format.dtypes import TensorInfo
+from milepost_core.format.tree import Node
 from tests.state.memory import Saved, exact, round_trip
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from milepost._state.record import record
 from milepost.errors import DeserializeError
-from milepost.state.record import record
 from tests.state.memory import Saved, exact, round_trip
 
 Pair = collections.namedtuple("Pair", "weight step")

@@ -3,16 +3,16 @@ import numpy as np
 import pytest
 import torch
 
-from milepost.errors import InvalidRequest, UnsupportedRecord
-from milepost.state.casts import is_lossless
-from milepost.state.precision import (
+from milepost._state.capture.snapshot import snapshot
+from milepost._state.casts import is_lossless
+from milepost._state.precision import (
     DoublePrecisionSettings,
     FullPrecisionSettings,
     HalfPrecisionSettings,
     PrecisionSettings,
     as_settings,
 )
-from milepost.state.snapshot import snapshot
+from milepost.errors import InvalidRequest, UnsupportedRecord
 from tests.state.memory import Saved, exact
 
 

@@ -6,9 +6,9 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import RandomSampler
 
+from milepost._state.precision import HalfPrecisionSettings
+from milepost._state.rng import RngState
 from milepost.errors import DeserializeError, InvalidRequest
-from milepost.state.precision import HalfPrecisionSettings
-from milepost.state.rng import RngState
 from tests.state.memory import Saved, exact
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from milepost._state.capture.snapshot import snapshot
+from milepost._state.precision import HalfPrecisionSettings
+from milepost._state.restore.plan import Restore
 from milepost.errors import DeserializeError, InvalidRequest, UnsupportedRecord
-from milepost.format import dtypes
-from milepost.format.tensors import TensorInfo
-from milepost.state.precision import HalfPrecisionSettings
-from milepost.state.restore import Restore
-from milepost.state.snapshot import snapshot
+from milepost_core.format import dtypes
+from milepost_core.format.dtypes import TensorInfo
 from tests.state.memory import Saved, exact, round_trip
 
 TORCH_DTYPES = sorted(

@@ -18,9 +18,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from milepost._state.capture.snapshot import snapshot
 from milepost.errors import UnsupportedRecord
-from milepost.format.tree import MAX_DEPTH
-from milepost.state.snapshot import snapshot
+from milepost_core.format.tree import MAX_DEPTH
 from tests.state.memory import Saved, exact, round_trip
 
 

@@ -7,8 +7,9 @@ from unittest import mock
 import numpy as np
 import sqlalchemy as sa
 
-from milepost_server.catalog import projects, tables
-from milepost_server.maintenance.collect import collect
+from milepost_server.db import tables
+from milepost_server.db.catalog import projects
+from milepost_server.jobs.collect import collect
 from milepost_server.service import assemble
 from milepost_server.settings import Settings
 

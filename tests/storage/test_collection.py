@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from milepost import IntegrityError, RemoteCheckpointRecorder, ServiceUnavailable
-from milepost.format.codec import digest_of
-from milepost_server.maintenance.collect import collect
+from milepost_core.format.chunk import digest_of
+from milepost_server.jobs.collect import collect
 from tests.rig.proxy import flipped
 from tests.storage.collector import nudged, weights
 

@@ -8,11 +8,12 @@ import pytest
 import sqlalchemy as sa
 
 from milepost import RemoteCheckpointRecorder
-from milepost.format.codec import digest_of
-from milepost.protocol.references import Address
-from milepost.protocol.uploads import Offer
-from milepost_server.catalog import runs, uploads
-from milepost_server.catalog.uploads import UploadKey
+from milepost_core.format.chunk import digest_of
+from milepost_core.protocol.references import Address
+from milepost_core.protocol.uploads import Offer
+from milepost_server.db.catalog import runs
+from milepost_server.db.chunks import uploads
+from milepost_server.db.chunks.uploads import UploadKey
 from tests.storage.collector import EAGER, nudged, weights
 
 

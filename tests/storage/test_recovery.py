@@ -17,7 +17,8 @@ from milepost import (
     StepRecord,
     TooLarge,
 )
-from milepost_server.catalog import holders, projects, records, tables
+from milepost_server.db import journal, tables
+from milepost_server.db.catalog import holders, projects
 from tests.storage.collector import EAGER, Collector, nudged, weights
 
 BIG = 400_000
@@ -70,7 +71,7 @@ def purge(service, project):
                 sa.update(tables.records).where(tables.records.c.outdated_at > 0).values(outdated_at=1)
             )
         collector.collect()
-        return len(list(collector.replica.store.listing(records.PREFIX)))
+        return len(list(collector.replica.store.listing(journal.PREFIX)))
 
 
 def copy_sqlite(source, target):
@@ -200,7 +201,7 @@ def test_an_old_backup_is_mended_without_reusing_a_version(
 def test_records_have_the_fields_of_the_first_release_whatever_becomes_of_the_columns(new_service, open_run):
     def shapes(blobs):
         found = set()
-        for fields in (records.unpack(path.read_bytes()) for path in (blobs / records.PREFIX).iterdir()):
+        for fields in (journal.unpack(path.read_bytes()) for path in (blobs / journal.PREFIX).iterdir()):
             for part in filter(None, [fields, fields.get("retention"), *fields.get("attempts", [])]):
                 found.add(frozenset(part) - added)
         return found
@@ -322,7 +323,7 @@ def test_scrub_names_the_checkpoints_hit_and_the_same_bytes_heal_them(
     store.delete(added[2])
     with contextlib.closing(Collector(service, project)) as collector:
         uid, mirror = added[0].partition("/")[0], collector.replica.store
-        mirror.delete([key for key, _ in mirror.listing(records.PREFIX) if f"-{uid}--0-" in key])
+        mirror.delete([key for key, _ in mirror.listing(journal.PREFIX) if f"-{uid}--0-" in key])
     quick = admin(service, "scrub", project, "--quick", code=1)
     assert (quick["missing"], quick["damaged"], quick["records_rewritten"]) == ([added[2]], [], 1)
     full = admin(service, "scrub", project, code=1)

@@ -22,8 +22,8 @@ from hypothesis.stateful import (
 )
 
 from milepost import Conflict, ExperimentRun, RemoteCheckpointRecorder, Retention, ServiceUnavailable
-from milepost.format.codec import digest_of
-from milepost_server.catalog import tables
+from milepost_core.format.chunk import digest_of
+from milepost_server.db import tables
 from tests.storage.collector import EAGER, Collector, nudged, weights
 
 # Few contents, so that saves often share chunks or differ a little.

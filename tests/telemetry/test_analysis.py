@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from milepost.history import analysis
-from milepost.history.points import ABSENT, STEP_ROW, build
-from milepost.protocol.telemetry import Thresholds
+from milepost_core.analysis import gradients
+from milepost_core.analysis.points import ABSENT, STEP_ROW, build
+from milepost_core.protocol.telemetry import Thresholds
 from tests.rig import forking
 
 NOISE = np.random.default_rng(0).lognormal(0, 0.15, 400)
@@ -17,7 +17,7 @@ FALLING = (0.5 + 3 * np.exp(-np.arange(400) / 60)) * NOISE[::-1]
 def analyze(norms, clipped=None, losses=None, **thresholds):
     absent = [ABSENT] * len(norms)
     columns = [norms, absent if clipped is None else clipped, absent if losses is None else losses]
-    return analysis.analyze(
+    return gradients.analyze(
         build(STEP_ROW, range(len(norms)), np.array(columns, float).T), Thresholds(**thresholds)
     )
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from milepost import DeserializeError, InvalidRequest, StepRecord
-from milepost.history.reading import read_steps
 from milepost.integrations.torch import clip_gradients
+from milepost_core.analysis.reading import read_steps
 
 ODD = [math.nan, math.inf, -math.inf, -0.0, 1e-320, 1.7976931348623157e308, 0.1]
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from milepost import InvalidRequest
-from milepost.history.points import FIELDS, to_dicts
-from milepost.history.reading import read_steps
+from milepost_core.analysis.points import FIELDS, to_dicts
+from milepost_core.analysis.reading import read_steps
 
 EXPECTED = [
     {"step": 1, "grad_norm": 0.5, "grad_norm_clipped": None, "loss": 2.25},

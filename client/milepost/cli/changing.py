@@ -8,14 +8,15 @@ from urllib.parse import quote
 
 import typer
 
+from milepost._client.routes import Link
 from milepost.cli.names import CheckpointName, RunName, complete, spell
 from milepost.cli.remote import connect, link_to, resolve
 from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, print_table, report
 from milepost.cli.units import seconds
 from milepost.entry import reference
 from milepost.errors import InvalidRequest, NotFound
-from milepost.protocol import wire
-from milepost.protocol.catalog import (
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import (
     Attempt,
     Entry,
     Mode,
@@ -27,10 +28,9 @@ from milepost.protocol.catalog import (
     Stats,
     Verdict,
 )
-from milepost.protocol.fields import Name
-from milepost.protocol.guards import Guards
-from milepost.protocol.references import parse_checkpoint
-from milepost.transfer.link import Link
+from milepost_core.protocol.fields import Name
+from milepost_core.protocol.guards import Guards
+from milepost_core.protocol.references import parse_checkpoint
 
 
 def tag(

@@ -5,21 +5,21 @@ from typing import Annotated
 
 import typer
 
+from milepost._client import download
+from milepost._client.routes import Link
+from milepost._client.transport import Api, project_path
 from milepost.cli.names import CheckpointName, Place
 from milepost.cli.remote import connect, resolve
 from milepost.cli.terminal import AsJson, print_fields, print_json, print_table
 from milepost.cli.units import local_time, size
 from milepost.entry import reference
-from milepost.format.details import detail_of
-from milepost.protocol import wire
-from milepost.protocol.catalog import Entry, Project, ProjectStats, Run, Selector, Stats
-from milepost.protocol.fields import Name
-from milepost.protocol.references import Address
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
-from milepost.transfer import download
-from milepost.transfer.api import Api, project_path
-from milepost.transfer.link import Link
+from milepost_core.engine.tensors import detail_of
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Entry, Project, ProjectStats, Run, Selector, Stats
+from milepost_core.protocol.fields import Name
+from milepost_core.protocol.references import Address
 
 _ROWS_SHOWN = 30
 _All = Annotated[bool, typer.Option("--all", "-a", help="Do not shorten long lists.")]

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from milepost._client import settings as config
 from milepost.cli.remote import connect
 from milepost.errors import InvalidRequest
-from milepost.protocol.catalog import Page, Project
-from milepost.transfer import config
+from milepost_core.protocol.catalog import Page, Project
 
 
 def login(

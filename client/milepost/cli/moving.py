@@ -6,27 +6,27 @@ from typing import Annotated
 
 import typer
 
+from milepost._client import settings as config
+from milepost._client.routes import Link
+from milepost._client.transport import Api
+from milepost._progress import progress
+from milepost._save.cache import Cache
+from milepost._save.disk import Disk
+from milepost._save.saver import Order, Saver
 from milepost.cli.names import CheckpointName, RunName, spell
 from milepost.cli.remote import connect, resolve
 from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, warn
 from milepost.cli.units import size
 from milepost.errors import InvalidRequest
-from milepost.files import local
-from milepost.files.contents import UNKNOWN
-from milepost.format.deltas import Policy
-from milepost.format.details import detail_of
-from milepost.protocol import wire
-from milepost.protocol.catalog import Labels, Run
-from milepost.protocol.references import Address, parse_metrics
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
-from milepost.transfer import config
-from milepost.transfer.api import Api
-from milepost.transfer.cache import Cache
-from milepost.transfer.disk import Disk
-from milepost.transfer.link import Link
-from milepost.transfer.progress import progress
-from milepost.transfer.saving import Order, Saver
+from milepost_core.engine.deltas import Policy
+from milepost_core.engine.tensors import detail_of
+from milepost_core.files import local
+from milepost_core.files.contents import UNKNOWN
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Labels, Run
+from milepost_core.protocol.references import Address, parse_metrics
 
 
 def push(

@@ -5,13 +5,13 @@ from typing import Annotated, TypeAlias
 
 import typer
 
+from milepost._client.routes import Link
+from milepost._client.transport import project_path
 from milepost.cli.remote import connect
 from milepost.entry import reference
 from milepost.errors import RecorderError
-from milepost.protocol.catalog import Entry, Page, Project, Run
-from milepost.protocol.references import parse_checkpoint
-from milepost.transfer.api import project_path
-from milepost.transfer.link import Link
+from milepost_core.protocol.catalog import Entry, Page, Project, Run
+from milepost_core.protocol.references import parse_checkpoint
 
 
 def complete(incomplete: str) -> list[str]:

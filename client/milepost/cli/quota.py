@@ -4,15 +4,15 @@ from typing import Annotated
 
 import typer
 
+from milepost._client.settings import parse_size
+from milepost._client.transport import project_path
 from milepost.cli.remote import connect
 from milepost.cli.terminal import AsJson, report
 from milepost.cli.units import size
 from milepost.errors import NotFound
-from milepost.protocol import wire
-from milepost.protocol.catalog import Project, Quota
-from milepost.protocol.fields import Name
-from milepost.transfer.api import project_path
-from milepost.transfer.config import parse_size
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Project, Quota
+from milepost_core.protocol.fields import Name
 
 
 def quota(

@@ -2,11 +2,11 @@
 
 import os
 
-from milepost.protocol.catalog import EntryDetail
-from milepost.protocol.references import Address, parse_checkpoint
-from milepost.transfer import config
-from milepost.transfer.api import Api
-from milepost.transfer.link import Link
+from milepost._client import settings as config
+from milepost._client.routes import Link
+from milepost._client.transport import Api
+from milepost_core.protocol.catalog import EntryDetail
+from milepost_core.protocol.references import Address, parse_checkpoint
 
 # Somebody is waiting at a prompt, so unless told otherwise, give up sooner than a job would.
 _PATIENCE_SECS = 5

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from milepost._client import settings as config
 from milepost.cli.terminal import AsJson, note, print_json, report
 from milepost.errors import InvalidRequest
-from milepost.transfer import config
 
 admin = typer.Typer(no_args_is_help=True, help="Maintenance. Run it with the service's own settings.")
 

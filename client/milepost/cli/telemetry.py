@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
+from milepost._client import history
 from milepost.cli.names import RunName
 from milepost.cli.remote import link_to
 from milepost.cli.terminal import AsJson, note, print_fields, print_json
 from milepost.errors import InvalidRequest, NotFound
-from milepost.history import analysis, reading
-from milepost.history.export import Format, Kind
-from milepost.protocol import wire
-from milepost.protocol.telemetry import Analysis, Thresholds
-from milepost.transfer import history
+from milepost_core.analysis import gradients, reading
+from milepost_core.analysis.export import Format, Kind
+from milepost_core.protocol import wire
+from milepost_core.protocol.telemetry import Analysis, Thresholds
 
 _SPIKES_SHOWN = 5
 
@@ -73,7 +73,7 @@ def _analyze_file(source: str, thresholds: Thresholds) -> Analysis:
         raise InvalidRequest(f"{source} is empty")
     for warning in warnings:
         note(f"milepost: {source}: {warning}")
-    return analysis.analyze(points, thresholds)
+    return gradients.analyze(points, thresholds)
 
 
 def _print_report(report: Analysis, thresholds: Thresholds, run: str | None) -> None:

@@ -8,7 +8,7 @@ import orjson
 import typer
 
 from milepost.errors import InvalidRequest
-from milepost.protocol import wire
+from milepost_core.protocol import wire
 
 AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes: TypeAlias = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]

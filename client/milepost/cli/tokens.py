@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
+from milepost._client.transport import project_path
 from milepost.cli.remote import connect
 from milepost.cli.terminal import AsJson, note, print_json, print_table
 from milepost.cli.units import local_time, seconds
 from milepost.errors import InvalidRequest
-from milepost.protocol import wire
-from milepost.protocol.fields import Id, Name
-from milepost.protocol.tokens import IssuedToken, NewToken, Role, Token
-from milepost.transfer.api import project_path
+from milepost_core.protocol import wire
+from milepost_core.protocol.fields import Id, Name
+from milepost_core.protocol.tokens import IssuedToken, NewToken, Role, Token
 
 app = typer.Typer(
     no_args_is_help=True, help="Make, list and revoke a project's tokens. These need an admin token."

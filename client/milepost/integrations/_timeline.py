@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterator
 
-from milepost import resuming
-from milepost.catalogue import locate
-from milepost.connection import Connection
+from milepost._catalog import locate
+from milepost._client.routes import Link
+from milepost._distributed import ranks
+from milepost._load import resuming
+from milepost._session.connection import Connection
 from milepost.errors import DeserializeError, RunNotFound
-from milepost.protocol.catalog import VISITOR, Entry, Run, Selector
-from milepost.state import ranks
-from milepost.transfer.link import Link
+from milepost_core.protocol.catalog import VISITOR, Entry, Run, Selector
 
 
 def origin(connection: Connection, healthy: bool, fits: Callable[[Entry], bool], needs: str) -> Entry | None:

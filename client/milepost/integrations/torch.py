@@ -4,8 +4,8 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 
+from milepost._telemetry.steps import StepRecord
 from milepost.integrations._clipping import clipped_norm
-from milepost.protocol.telemetry import StepRecord
 
 __all__ = ["clip_gradients"]
 

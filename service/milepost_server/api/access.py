@@ -10,19 +10,19 @@ from fastapi import Depends, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from milepost.errors import AuthError, NotFound
-from milepost.protocol import wire
-from milepost.protocol.catalog import JOB_HEADER, RUN_ID_HEADER
-from milepost.protocol.fields import Handle
-from milepost.protocol.references import Address
-from milepost.protocol.tokens import Role
-from milepost_server import mirror
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import JOB_HEADER, RUN_ID_HEADER
+from milepost_core.protocol.errors import AuthError, NotFound
+from milepost_core.protocol.fields import Handle
+from milepost_core.protocol.references import Address
+from milepost_core.protocol.tokens import Role
 from milepost_server.auth import tokens
 from milepost_server.auth.tokens import Bearer
-from milepost_server.catalog import holders, projects, runs
-from milepost_server.catalog.database import Database
-from milepost_server.catalog.projects import ProjectKey
-from milepost_server.catalog.runs import RunKey
+from milepost_server.db.catalog import holders, projects, runs
+from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.database import Database
+from milepost_server.journal import writer as mirror
 from milepost_server.service import Service
 
 # The dashboard's script sends it. A page of another origin cannot, since the service allows no CORS.

@@ -7,10 +7,13 @@ from typing import Literal
 from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 
-from milepost.protocol.catalog import Problem
+from milepost_core.protocol.catalog import Problem
+from milepost_server import metrics
 from milepost_server.api import (
+    assets,
     blobs,
     checkpoints,
+    dashboard,
     digests,
     downloads,
     file_downloads,
@@ -18,14 +21,13 @@ from milepost_server.api import (
     projects,
     routing,
     runs,
+    sign_in,
     telemetry,
     uploads,
 )
 from milepost_server.auth.sessions import Sessions
-from milepost_server.blobs.folder import FolderStore
-from milepost_server.dashboard import assets, routes, sign_in
-from milepost_server.monitoring import metrics
 from milepost_server.service import Service
+from milepost_server.storage.folder import FolderStore
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def create_app(service: Service, admin_token: str) -> FastAPI:
     digests.guard_bodies(app)
     for module in (uploads, downloads, telemetry, checkpoints, file_uploads, file_downloads, runs, projects):
         app.include_router(module.router)
-    for module in (assets, sign_in, routes):
+    for module in (assets, sign_in, dashboard):
         app.include_router(module.router, include_in_schema=False)
     if isinstance(service.store, FolderStore):
         app.include_router(blobs.router(service.store))

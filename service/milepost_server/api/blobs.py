@@ -8,9 +8,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 
-from milepost.errors import NotFound
+from milepost_core.protocol.errors import NotFound
 from milepost_server.api import routing
-from milepost_server.blobs.folder import FolderStore
+from milepost_server.storage.folder import FolderStore
 
 
 class _ObjectResponse(FileResponse):

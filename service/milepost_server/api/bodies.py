@@ -7,9 +7,9 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
-from milepost.errors import AuthError, InvalidRequest, TooLarge
-from milepost.protocol import census
-from milepost.protocol.fields import MAX_BODY_VALUES
+from milepost_core.protocol import value_limits
+from milepost_core.protocol.errors import AuthError, InvalidRequest, TooLarge
+from milepost_core.protocol.fields import MAX_BODY_VALUES
 from milepost_server.api import access
 
 MAX_BODY_BYTES = 32 << 20
@@ -75,7 +75,7 @@ def _parse(body: bytes) -> Any:
     try:
         if (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding).encode()
-        if census.json_exceeds(body, MAX_BODY_VALUES, MAX_BODY_KEYS):
+        if value_limits.json_exceeds(body, MAX_BODY_VALUES, MAX_BODY_KEYS):
             raise TooLarge(
                 f"the body holds over {MAX_BODY_VALUES:,} values or {MAX_BODY_KEYS:,} keys; send it in parts"
             )

@@ -6,19 +6,19 @@ from typing import Annotated, Literal
 import orjson
 from fastapi import Depends, Path, Request, Response
 
-from milepost.errors import InvalidRequest
-from milepost.format import reader
-from milepost.format.details import detail_of
-from milepost.protocol import wire
-from milepost.protocol.catalog import Entry, EntryDetail, Mode, Page, Selector
-from milepost.protocol.fields import Count, Label, MetricName, Name, Version
-from milepost.protocol.guards import Guards
-from milepost.protocol.references import parse_ref
+from milepost_core.engine import reader
+from milepost_core.engine.tensors import detail_of
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Entry, EntryDetail, Mode, Page, Selector
+from milepost_core.protocol.errors import InvalidRequest
+from milepost_core.protocol.fields import Count, Label, MetricName, Name, Version
+from milepost_core.protocol.guards import Guards
+from milepost_core.protocol.references import parse_ref
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import RUN, Cursor, Limit, answer, done
-from milepost_server.catalog import entries
-from milepost_server.chunks import StoredChunks
+from milepost_server.db.catalog import entries
+from milepost_server.usecases.chunks import StoredChunks
 
 router = routing.router("checkpoints")
 

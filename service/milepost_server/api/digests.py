@@ -4,7 +4,7 @@ from fastapi import FastAPI
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from milepost.protocol import digests
+from milepost_core.protocol import digests
 
 
 def guard_bodies(app: FastAPI) -> None:

@@ -2,14 +2,14 @@
 
 from fastapi import Response
 
-from milepost.protocol.catalog import Lease, Selector
-from milepost.protocol.fields import Digest, Id, Name
-from milepost.protocol.uploads import ChunkList, Inspection, Locations
+from milepost_core.protocol.catalog import Lease, Selector
+from milepost_core.protocol.fields import Digest, Id, Name
+from milepost_core.protocol.uploads import ChunkList, Inspection, Locations
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import PROJECT, RUN, answer, done
-from milepost_server.catalog import leases
-from milepost_server.chunks import StoredChunks
+from milepost_server.db.chunks import leases
+from milepost_server.usecases.chunks import StoredChunks
 
 router = routing.router("downloads")
 

@@ -13,13 +13,13 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from milepost.errors import InvalidRequest
-from milepost.protocol.fields import Name
+from milepost_core.protocol.errors import InvalidRequest
+from milepost_core.protocol.fields import Name
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.checkpoints import Ref
 from milepost_server.api.routing import BINARY_SCHEMA, RUN
-from milepost_server.plain.serving import Download
+from milepost_server.usecases.serving import Download
 
 router = routing.router("files", streaming=True)
 

@@ -11,19 +11,19 @@ import anyio
 from fastapi import Depends, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from milepost.errors import InvalidRequest
-from milepost.protocol import wire
-from milepost.protocol.catalog import EntryDetail, Labels
-from milepost.protocol.fields import Count, Label, Name, Seconds, Version
-from milepost.protocol.references import parse_metrics
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import EntryDetail, Labels
+from milepost_core.protocol.errors import InvalidRequest
+from milepost_core.protocol.fields import Count, Label, Name, Seconds, Version
+from milepost_core.protocol.references import parse_metrics
 from milepost_server.api import bodies, routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import BINARY_SCHEMA, RUN, answer
-from milepost_server.catalog import holders
-from milepost_server.catalog.uploads import UploadKey
-from milepost_server.monitoring.metrics import count_commit
-from milepost_server.plain import saving
-from milepost_server.plain.receiving import Body, check_size
+from milepost_server.db.catalog import holders
+from milepost_server.db.chunks.uploads import UploadKey
+from milepost_server.metrics import count_commit
+from milepost_server.usecases import saving
+from milepost_server.usecases.receiving import Body, check_size
 
 router = routing.router("files", streaming=True)
 

@@ -9,10 +9,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from milepost.errors import RecorderError, ServiceUnavailable
-from milepost.protocol import wire
-from milepost.protocol.catalog import Problem
-from milepost.protocol.fields import shortened
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Problem
+from milepost_core.protocol.errors import RecorderError, ServiceUnavailable
+from milepost_core.protocol.fields import shortened
 
 MEDIA_TYPE = "application/problem+json"
 KINDS = (RecorderError, RequestValidationError, HTTPException, ClientDisconnect, Exception)

@@ -2,16 +2,18 @@
 
 from fastapi import Response
 
-from milepost.errors import AuthError
-from milepost.protocol.catalog import Page, Project, ProjectStats, Quota
-from milepost.protocol.fields import Id, Name
-from milepost.protocol.tokens import IssuedToken, NewToken, Token
-from milepost_server import mirror
+from milepost_core.protocol.catalog import Page, Project, ProjectStats, Quota
+from milepost_core.protocol.errors import AuthError
+from milepost_core.protocol.fields import Id, Name
+from milepost_core.protocol.tokens import IssuedToken, NewToken, Token
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import PROJECT, Cursor, Limit, answer, done
 from milepost_server.auth import tokens
-from milepost_server.catalog import projects, quotas, records, stats
+from milepost_server.db import journal
+from milepost_server.db.catalog import projects
+from milepost_server.db.summaries import stats
+from milepost_server.journal import writer as mirror
 
 router = routing.router("projects")
 
@@ -33,8 +35,8 @@ def set_quota(caller: Caller, project: Name, body: Quota) -> Response:
     """Limit the bytes that a project, new or not, may store. This needs the service's admin token."""
     if caller.bearer().project is not None:
         raise AuthError("only the service's admin token may set a quota", "forbidden")
-    quotas.set_quota(caller.database, caller.project(project, "admin", create=True), body.quota_bytes)
-    mirror.flush(caller.service, records.NO_RUN)
+    projects.set_quota(caller.database, caller.project(project, "admin", create=True), body.quota_bytes)
+    mirror.flush(caller.service, journal.NO_RUN)
     return done()
 
 
@@ -54,5 +56,5 @@ def list_tokens(caller: Caller, project: Name, cursor: Cursor = None, limit: Lim
 def revoke_token(caller: Caller, project: Name, token_id: Id) -> Response:
     """Revoke a token at once. URLs already signed for it work until they expire."""
     tokens.revoke(caller.database, caller.project(project, "admin"), token_id)
-    mirror.flush(caller.service, records.NO_RUN)
+    mirror.flush(caller.service, journal.NO_RUN)
     return done()

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Set
 from typing import Annotated, Any, TypeAlias
 
+import orjson
 from fastapi import APIRouter, FastAPI, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 
-from milepost.errors import InvalidRequest
-from milepost.protocol import wire
-from milepost.protocol.fields import MAX_BATCH, MAX_INT
+from milepost_core.protocol import wire
+from milepost_core.protocol.errors import InvalidRequest
+from milepost_core.protocol.fields import MAX_BATCH, MAX_INT
 from milepost_server.api import problems
 from milepost_server.api.bodies import BoundedRoute
 
@@ -66,3 +67,8 @@ async def drain(request: Request, write: Callable[[list[bytes]], None]) -> None:
 def answer_errors_with_problems(app: FastAPI) -> None:
     for kind in problems.KINDS:
         app.add_exception_handler(kind, problems.answer)
+
+
+def private(value: Any) -> Response:
+    """JSON that no cache keeps. A float that may not be finite must have been through `wire.number`."""
+    return Response(orjson.dumps(value), 200, {"Cache-Control": "no-store"}, "application/json")

@@ -4,7 +4,7 @@ import dataclasses
 
 from fastapi import Response
 
-from milepost.protocol.catalog import (
+from milepost_core.protocol.catalog import (
     Attempt,
     Heartbeat,
     NewAttempt,
@@ -17,14 +17,15 @@ from milepost.protocol.catalog import (
     Stats,
     Verdict,
 )
-from milepost.protocol.fields import Name
-from milepost.protocol.references import parse_checkpoint
-from milepost_server import mirror
+from milepost_core.protocol.fields import Name
+from milepost_core.protocol.references import parse_checkpoint
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import PROJECT, RUN, Cursor, Limit, answer, done
-from milepost_server.catalog import attempts, forks, holders, retention, runs, stats
-from milepost_server.catalog.holding import Holding
+from milepost_server.db.catalog import attempts, forks, holders, retention, runs
+from milepost_server.db.catalog.holding import Holding
+from milepost_server.db.summaries import stats
+from milepost_server.journal import writer as mirror
 
 router = routing.router("runs")
 

@@ -11,10 +11,10 @@ import orjson
 from fastapi import Body, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from milepost.history import export, points, reading
-from milepost.protocol.catalog import Page
-from milepost.protocol.fields import MAX_BATCH, MAX_INT, Count, MetricName, Name, Version
-from milepost.protocol.telemetry import (
+from milepost_core.analysis import export, points, reading
+from milepost_core.protocol.catalog import Page
+from milepost_core.protocol.fields import MAX_BATCH, MAX_INT, Count, MetricName, Name, Version
+from milepost_core.protocol.telemetry import (
     Analysis,
     Message,
     MetricPoint,
@@ -27,9 +27,10 @@ from milepost.protocol.telemetry import (
 from milepost_server.api import routing
 from milepost_server.api.access import Access, Caller
 from milepost_server.api.routing import RUN, Cursor, Limit, answer
-from milepost_server.catalog.runs import RunKey
-from milepost_server.telemetry import messages, reports, series
-from milepost_server.telemetry.series import View
+from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.telemetry import messages, series
+from milepost_server.db.telemetry.series import View
+from milepost_server.usecases import reports
 
 router = routing.router("telemetry")
 

@@ -4,9 +4,9 @@ import time
 
 from fastapi import Response
 
-from milepost.protocol.catalog import Entry
-from milepost.protocol.fields import Id, Name
-from milepost.protocol.uploads import (
+from milepost_core.protocol.catalog import Entry
+from milepost_core.protocol.fields import Id, Name
+from milepost_core.protocol.uploads import (
     Commit,
     Confirmation,
     Confirmed,
@@ -16,13 +16,13 @@ from milepost.protocol.uploads import (
     SignedPuts,
     Upload,
 )
-from milepost_server import ingest
+from milepost_server import metrics
 from milepost_server.api import routing
 from milepost_server.api.access import Access, Caller
 from milepost_server.api.routing import RUN, answer, done
-from milepost_server.catalog import uploads
-from milepost_server.catalog.uploads import UploadKey
-from milepost_server.monitoring import metrics
+from milepost_server.db.chunks import uploads
+from milepost_server.db.chunks.uploads import UploadKey
+from milepost_server.usecases import ingest
 
 router = routing.router("uploads")
 _UPLOAD = RUN + "/uploads/{upload}"

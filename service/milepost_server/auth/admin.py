@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 
-from milepost.errors import InvalidRequest
+from milepost_core.protocol.errors import InvalidRequest
 from milepost_server.auth.tokens import new_secret
 from milepost_server.settings import Settings
 

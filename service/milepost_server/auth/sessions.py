@@ -9,11 +9,11 @@ from typing import Literal, TypeAlias
 
 import sqlalchemy as sa
 
-from milepost.errors import AuthError
+from milepost_core.protocol.errors import AuthError
 from milepost_server.auth import tokens
 from milepost_server.auth.tokens import Bearer
-from milepost_server.catalog.database import Database
-from milepost_server.catalog.tables import installation
+from milepost_server.db.database import Database
+from milepost_server.db.tables import installation
 
 Purpose: TypeAlias = Literal["session", "link"]
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from milepost.errors import AuthError, NotFound
-from milepost.protocol.catalog import Page
-from milepost.protocol.tokens import IssuedToken, NewToken, Role, Token
-from milepost_server.catalog import records
-from milepost_server.catalog.database import Database
-from milepost_server.catalog.paging import page
-from milepost_server.catalog.projects import ProjectKey
-from milepost_server.catalog.tables import projects, tokens
+from milepost_core.protocol.catalog import Page
+from milepost_core.protocol.errors import AuthError, NotFound
+from milepost_core.protocol.tokens import IssuedToken, NewToken, Role, Token
+from milepost_server.db import journal
+from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.database import Database
+from milepost_server.db.paging import page
+from milepost_server.db.tables import projects, tokens
 
 _RANKS: list[Role] = ["read", "write", "admin"]
 _WITH_PROJECT = sa.select(tokens, projects.c.name.label("project")).join(projects)
@@ -98,7 +98,7 @@ def revoke(database: Database, project: ProjectKey, uid: str) -> None:
             mine.values(revoked_at=sa.func.coalesce(tokens.c.revoked_at, time.time()))
         ).rowcount:
             raise NotFound(f"project {project.name} has no token {uid}", "token_not_found")
-        records.note_project(sql, project.id)
+        journal.note_project(sql, project.id)
 
 
 def _hash(secret: str) -> str:

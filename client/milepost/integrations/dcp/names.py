@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from milepost.format.tree import TENSOR, Item, Node, children, dotted
+from milepost_core.format.tree import TENSOR, Item, Node, children, dotted
 
 _DICTS = ("dict", "ordered_dict", "defaultdict", "counter")
 

@@ -18,16 +18,16 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 
-from milepost import loading
-from milepost.catalogue import Label, Selectors, selector
+from milepost._catalog import Label, Selectors, selector
+from milepost._client import download
+from milepost._load import driver as loading
+from milepost._state.backends.torch import tensors as torch_tensors
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import Conflict, DeserializeError, InvalidRequest
-from milepost.format.tree import TENSOR, Item, Node
 from milepost.integrations.dcp import names
-from milepost.protocol.catalog import Selector
 from milepost.recorder import RemoteCheckpointRecorder
-from milepost.state import torch_tensors
-from milepost.transfer import download
+from milepost_core.format.tree import TENSOR, Item, Node
+from milepost_core.protocol.catalog import Selector
 
 
 class MilepostStorageReader(StorageReader):

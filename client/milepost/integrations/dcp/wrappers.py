@@ -3,15 +3,15 @@
 from concurrent.futures import Future
 from typing import Any, Unpack
 
-from milepost import resuming
-from milepost.catalogue import Label, Selectors, selector
+from milepost._catalog import Label, Selectors, selector
+from milepost._distributed import ranks
+from milepost._load import resuming
+from milepost._save.joint import CollectiveSave
+from milepost._state.capture.snapshot import snapshot
 from milepost.entry import CheckpointEntry
 from milepost.errors import RecorderError
-from milepost.format.tensors import Snapshot
 from milepost.recorder import Description, RemoteCheckpointRecorder
-from milepost.sharding.collective import CollectiveSave
-from milepost.state import ranks
-from milepost.state.snapshot import snapshot
+from milepost_core.engine.tensors import Snapshot
 
 
 def save(

@@ -11,21 +11,21 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
-from milepost.catalogue import Label
+from milepost._catalog import Label
+from milepost._distributed import metadata as shares
+from milepost._distributed.metadata import Part, Share
+from milepost._distributed.plan import Blueprint
+from milepost._save.joint_upload import JointUpload
+from milepost._state.backends.torch import tensors as torch_tensors
+from milepost._state.capture.snapshot import snapshot
+from milepost._state.nodes import Refusal
 from milepost.entry import CheckpointEntry
 from milepost.errors import InvalidRequest, UnsupportedRecord
-from milepost.format.manifest import Manifest
-from milepost.format.tree import Node
 from milepost.integrations.dcp import names
-from milepost.protocol.catalog import Entry
 from milepost.recorder import Description, RemoteCheckpointRecorder
-from milepost.sharding import shares
-from milepost.sharding.blueprint import Blueprint
-from milepost.sharding.joint import JointUpload
-from milepost.sharding.shares import Part, Share
-from milepost.state import torch_tensors
-from milepost.state.refusal import Refusal
-from milepost.state.snapshot import snapshot
+from milepost_core.format.manifest import Manifest
+from milepost_core.format.tree import Node
+from milepost_core.protocol.catalog import Entry
 
 _NOTHING = Share(Node("dict", None, [], []), []), Part([], Manifest(None, [], [], 0), None)
 

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from milepost._distributed import ranks
+from milepost._telemetry.steps import StepRecord
 from milepost.errors import InvalidRequest
 from milepost.integrations import _timeline
 from milepost.integrations._arguments import as_recorder, numbers
 from milepost.integrations._clipping import clipped_norm
 from milepost.integrations.huggingface.uploads import Uploads, tag_best
-from milepost.protocol.catalog import Entry
-from milepost.protocol.telemetry import StepRecord
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
-from milepost.state import ranks
+from milepost_core.protocol.catalog import Entry
 
 
 class MilepostCallback(TrainerCallback):

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from transformers import Trainer
 
-from milepost import loading
-from milepost.catalogue import locate
-from milepost.connection import Connection
+from milepost._catalog import locate
+from milepost._distributed import ranks
+from milepost._load import driver as loading
+from milepost._session.connection import Connection
 from milepost.entry import reference
 from milepost.errors import InvalidRequest
 from milepost.integrations import _timeline
 from milepost.integrations.huggingface.callback import MilepostCallback
 from milepost.integrations.huggingface.uploads import OPTIMIZER, STATE, folder_of
-from milepost.protocol.catalog import Entry
-from milepost.state import ranks
+from milepost_core.protocol.catalog import Entry
 
 # Without either of the last two, the Trainer would go on with a fresh optimizer and say nothing.
 _NEEDED = (STATE, OPTIMIZER, "scheduler.pt")

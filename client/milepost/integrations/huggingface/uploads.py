@@ -5,14 +5,14 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from milepost.connection import Connection
+from milepost._client.routes import Link
+from milepost._distributed import ranks
+from milepost._session.connection import Connection
 from milepost.entry import CheckpointEntry
 from milepost.errors import InvalidRequest, RecorderError
 from milepost.integrations import _timeline
-from milepost.protocol.catalog import Entry
 from milepost.recorder import RemoteCheckpointRecorder
-from milepost.state import ranks
-from milepost.transfer.link import Link
+from milepost_core.protocol.catalog import Entry
 
 STATE, OPTIMIZER = "trainer_state.json", "optimizer.pt"
 _UNFINISHED = "checkpoint-is-incomplete.txt"

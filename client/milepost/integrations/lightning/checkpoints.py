@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
-from milepost import loading
-from milepost.catalogue import locate
+from milepost._catalog import locate
+from milepost._load import driver as loading
+from milepost._state.capture.snapshot import snapshot
 from milepost.entry import reference
 from milepost.errors import CheckpointNotFound, InvalidRequest, UnsupportedRecord
 from milepost.integrations._arguments import as_recorder
 from milepost.integrations.lightning.paths import Paths
 from milepost.integrations.lightning.scores import Scores
-from milepost.protocol import wire
-from milepost.protocol.catalog import Entry
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
-from milepost.state.snapshot import snapshot
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Entry
 
 SCHEME = "milepost://"
 # Files that Lightning writes, reads back and removes within one call. They are no part of the run.

@@ -9,12 +9,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
+from milepost._distributed import ranks
 from milepost.errors import Conflict, InvalidRequest
 from milepost.integrations import _timeline
 from milepost.integrations.lightning.checkpoints import MilepostCheckpointIO
 from milepost.integrations.lightning.paths import Paths, details, moved
 from milepost.run import ExperimentRun
-from milepost.state import ranks
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:

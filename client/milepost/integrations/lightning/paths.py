@@ -8,10 +8,10 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-from milepost.connection import Connection
+from milepost._session.connection import Connection
 from milepost.errors import Conflict, NotFound, RecorderError, ServiceUnavailable
 from milepost.integrations import _timeline
-from milepost.protocol.catalog import Entry
+from milepost_core.protocol.catalog import Entry
 
 _log = logging.getLogger("milepost")
 

@@ -1,0 +1,1 @@
+"""How this process talks to the service and the store."""

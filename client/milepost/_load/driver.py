@@ -1,0 +1,121 @@
+"""Loading a checkpoint into objects, or into files."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from milepost._client import download
+from milepost._client.routes import Link
+from milepost._distributed import ranks
+from milepost._load.folder import Arrival
+from milepost._progress import progress
+from milepost._session.connection import Connection
+from milepost._state.nodes import where
+from milepost._state.restore.plan import Restore
+from milepost._state.rng import is_rng_state
+from milepost.entry import CheckpointEntry, reference
+from milepost.errors import DeserializeError, InvalidRequest
+from milepost_core.engine import reader
+from milepost_core.files import layout
+from milepost_core.files.layout import Layout
+from milepost_core.format import variants
+from milepost_core.format.manifest import Manifest
+from milepost_core.format.tree import Item, Node, children
+from milepost_core.protocol.catalog import Selector
+
+
+def load(
+    connection: Connection,
+    link: Link,
+    selector: Selector,
+    tree: Item = None,
+    stage: Callable[[Callable[[], Any]], Any] = lambda work: work(),
+    **options: Any,
+) -> tuple[Any, CheckpointEntry]:
+    """`tree` stands in for the checkpoint's own, and `options` are those of `Restore`.
+
+    `stage` runs each stage. Ranks take them in step, since their objects' methods may talk to each other.
+    """
+    with contextlib.ExitStack() as lease:
+        checkpoint = stage(lambda: lease.enter_context(download.opened(link, selector)))
+        manifest, entry = checkpoint.manifest, checkpoint.entry
+        if manifest.files and not any(member.format for member in manifest.files.members):
+            raise DeserializeError(f"{reference(entry)} is plain bytes with no known tensors; use load_files")
+        restore = stage(lambda: Restore(tree or own_tree(manifest), manifest.tensors, **options))
+        wanted = [
+            *reader.into_tensors(manifest, restore.sinks),
+            *reader.into_boxes(manifest, restore.shard_sinks),
+        ]
+        size = sum(span.length for span, _, _ in wanted)
+        with progress(f"loading {reference(entry)}", size) as advance:
+            stage(lambda: reader.read(manifest, wanted, checkpoint.source, connection.saver.cache, advance))
+    _remember(connection, link, checkpoint)
+    return stage(restore.finish), CheckpointEntry._holding(entry, manifest)
+
+
+def own_tree(manifest: Manifest) -> Item:
+    """The tree as this rank saved it, if there are as many ranks as then; otherwise the shared one."""
+    tree, saved = manifest.tree, manifest.ranks
+    rank, size = ranks.place() or (0, 1)
+    if len(saved) == size:
+        return variants.apply(tree, saved[rank])
+    # An RngState has a warning of its own, for a rank that it cannot serve.
+    generators = (
+        [(key,) for key, value in children(tree) if is_rng_state(value)] if isinstance(tree, Node) else []
+    )
+    paths = (path[:1] for own in saved for path in variants.replaced(tree, own))
+    if parts := sorted({where(path) for path in paths if path not in generators}):
+        warnings.warn(
+            f"{len(saved)} ranks saved different values in {', '.join(parts)}. "
+            f"With {size} now, each gets those of the lowest rank that had them",
+            stacklevel=2,
+        )
+    return tree
+
+
+def load_files(
+    connection: Connection,
+    selector: Selector,
+    folder: Path,
+    keys: str | Iterable[str] | None,
+    overwrite: bool,
+    link: Link | None = None,
+) -> CheckpointEntry:
+    """`link` is for another run's files, such as those of a fork's parent."""
+    link = link or connection.link
+    with download.opened(link, selector) as checkpoint:
+        manifest, entry = checkpoint.manifest, checkpoint.entry
+        layouts = layout.files_of(manifest, f"{link.address.run}-{entry.version}", keys)
+        try:
+            with (
+                contextlib.closing(Arrival(folder, [each.name for each in layouts], overwrite)) as arrival,
+                progress(f"loading {reference(entry)}", sum(each.size for each in layouts)) as advance,
+            ):
+                reader.read(
+                    manifest, _targets(layouts, arrival), checkpoint.source, connection.saver.cache, advance
+                )
+                arrival.publish()
+        except OSError as error:
+            raise InvalidRequest(
+                f"cannot write to {folder}: {error.strerror or error}", "cannot_write"
+            ) from error
+    _remember(connection, link, checkpoint)
+    return CheckpointEntry._holding(entry, manifest)
+
+
+def _targets(layouts: Sequence[Layout], arrival: Arrival) -> Iterator[reader.Target]:
+    for each in layouts:
+        write = arrival.create(each.name, each.executable)
+        for offset, segment in each.placed():
+            if isinstance(segment, bytes):
+                write(offset, memoryview(segment))
+            else:
+                yield segment, write, offset
+
+
+def _remember(connection: Connection, link: Link, checkpoint: download.Checkpoint) -> None:
+    """Later saves make deltas against what was loaded. Chunks are shared only within a project."""
+    if connection.writable and link.address.project == connection.link.address.project:
+        connection.saver.remember(checkpoint.manifest, checkpoint.entry)

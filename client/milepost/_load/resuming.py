@@ -1,0 +1,96 @@
+"""Resuming a run: finding where to go on from, loading it, and starting the next attempt."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from milepost._catalog import locate
+from milepost._distributed import ranks
+from milepost._load.driver import load
+from milepost._session.connection import Connection
+from milepost.entry import CheckpointEntry, reference
+from milepost.errors import CheckpointNotFound, InvalidRequest
+from milepost_core.protocol.catalog import Entry, Selector
+
+
+def resume(connection: Connection, into: Any, selector: Selector, strict: bool) -> CheckpointEntry | None:
+    """In a process group, the lowest rank that has this run decides, and the others follow."""
+    if into is None:
+        raise InvalidRequest("resume needs the objects to restore, such as {'model': model}")
+
+    def catch_up() -> str:
+        connection.session().outbox.catch_up()
+        return connection.opened.id
+
+    leader = ranks.together(catch_up).index(connection.opened.id)
+    leads = leader == ranks.rank()
+    origin = ranks.together(lambda: find_origin(connection, selector) if leads else None)[leader]
+    entry = None if origin is None else _restore(connection, origin, into, strict, resuming=True)
+    start_attempt(connection, entry, leader)
+    return entry
+
+
+def start_attempt(connection: Connection, loaded: Entry | None, leader: int, catch_up: bool = False) -> None:
+    """Go on from what every rank has loaded. `catch_up` first sends what was written meanwhile."""
+    leads = leader == ranks.rank()
+
+    def start() -> tuple[str, int]:
+        if catch_up:
+            connection.session().outbox.catch_up()
+        own = loaded.version if loaded and loaded.run == str(connection.link.address) else None
+        number = connection.start_attempt(own, resumes=True).number
+        connection.join_attempt(number)
+        return connection.job.id, number
+
+    started = ranks.together(lambda: start() if leads else None)[leader]
+    if started and not leads:
+        connection.follow(*started)
+
+
+def load_together(connection: Connection, into: Any, selector: Selector, strict: bool) -> CheckpointEntry:
+    """Rank 0 picks the version, and every rank loads it."""
+
+    def pick(runs: Sequence[str]) -> list[str]:
+        if len(set(runs)) > 1:
+            raise InvalidRequest("the ranks have opened different runs; all must load from one")
+        return [reference(connection.link.find(selector))] * len(runs)
+
+    return _restore(
+        connection, ranks.decide(lambda: connection.opened.id, pick), into, strict, resuming=False
+    )
+
+
+def find_origin(connection: Connection, selector: Selector) -> str | None:
+    """The checkpoint to go on from. Only the service's word that there is none allows a fresh start."""
+    link = connection.link
+    connection.prepare_resume()
+    try:
+        entry = link.find(selector)
+    except CheckpointNotFound as error:
+        if error.code != "no_checkpoint_yet":
+            raise
+        if connection.opened.parent is None:
+            return None
+        link, parent = locate(link, connection.opened.parent)
+        entry = link.find(parent)
+        if entry.created_at > connection.opened.created_at:
+            raise CheckpointNotFound(
+                f"{connection.opened.parent}, which {connection.link.address} is a fork of, has been "
+                "deleted, and another run has its name now"
+            ) from None
+        # The name may be that of another part of the parent's save point.
+        if selector.name in (None, entry.name) or entry.step is None:
+            entry = link.find(dataclasses.replace(selector, version=entry.version))
+        else:
+            entry = link.find(dataclasses.replace(selector, step=entry.step))
+    return reference(entry)
+
+
+def _restore(connection: Connection, origin: str, into: Any, strict: bool, resuming: bool) -> CheckpointEntry:
+    link, picked = locate(connection.link, origin)
+    tree, entry = load(
+        connection, link, picked, stage=ranks.in_step, into=into, strict=strict, resuming=resuming
+    )
+    if tree is not into:
+        raise InvalidRequest(f"a {type(into).__name__} cannot be restored in place; put it in a dict")
+    return entry

@@ -1,0 +1,1 @@
+"""Saving: the queue, staging, the spool, and the cache of bases for deltas."""

@@ -1,0 +1,53 @@
+"""Raw chunks on the local disk, for later saves to be subtracted from. Losing any of it loses nothing."""
+
+import contextlib
+import logging
+import os
+from dataclasses import dataclass
+
+from milepost._save.disk import Disk
+from milepost_core.engine.workers import Buffer
+from milepost_core.format.chunk import MAX_CHUNK_BYTES, Bytes, digest_of
+
+# The cache is a convenience, and must never be what fills a disk.
+_KEEP_FREE_BYTES = 2 << 30
+_log = logging.getLogger("milepost")
+
+
+@dataclass(frozen=True)
+class Cache:
+    disk: Disk
+    # A process that will never save has no use for bases.
+    filling: bool = True
+
+    def read_only(self) -> "Cache":
+        return Cache(self.disk, filling=False)
+
+    def is_empty(self) -> bool:
+        with contextlib.suppress(OSError), os.scandir(self.disk.chunks) as files:
+            return not any(files)
+        return True
+
+    def has(self, digest: str) -> bool:
+        return os.path.exists(self.disk.chunks / digest)
+
+    def get(self, digest: str, buffer: Buffer) -> Bytes | None:
+        path = self.disk.chunks / digest
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            raw = buffer.take(min(os.fstat(file.fileno()).st_size, MAX_CHUNK_BYTES))
+            if file.readinto(raw.data) == len(raw) and digest_of(raw) == digest:
+                os.utime(path)
+                return raw
+            path.unlink()
+        return None
+
+    def add(self, digest: str, raw: Bytes) -> None:
+        path = self.disk.chunks / digest
+        try:
+            if path.exists():
+                os.utime(path)
+            elif self.filling and len(raw) <= self.disk.limit:
+                with self.disk.creating(path, len(raw), _KEEP_FREE_BYTES) as file:
+                    file.write(raw.data)
+        except OSError as error:
+            _log.debug("milepost: a chunk was not cached: %s", error)

@@ -1,0 +1,90 @@
+"""The folder that the cache and the spool share, and its bound, which all processes keep together."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from milepost._client import settings as config
+from milepost._save.locks import FileLock
+
+DRAFT_SUFFIX = ".draft"
+
+
+class NoRoom(OSError):
+    pass
+
+
+@dataclass(frozen=True)
+class Disk:
+    root: Path
+    limit: int
+
+    @classmethod
+    def configured(cls) -> "Disk":
+        return cls(config.cache_dir(), config.cache_bytes())
+
+    @property
+    def chunks(self) -> Path:
+        return self.root / "chunks"
+
+    @property
+    def spools(self) -> Path:
+        return self.root / "spool"
+
+    @contextlib.contextmanager
+    def creating(self, path: Path, size: int, keep_free: int = 0) -> Iterator[BinaryIO]:
+        """Write a file of a known size, which appears whole or not at all. Cached chunks make way for it."""
+        draft = path.with_name(f"{secrets.token_hex(8)}{DRAFT_SUFFIX}")
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            with open(draft, "xb") as file:
+                with FileLock(self.root / "usage") as lock:
+                    self._reserve(lock.descriptor, size, keep_free)
+                    file.truncate(size)  # so that a recount sees it from now on
+                _allocate(file, size)
+                yield file
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _reserve(self, ledger: int, size: int, keep_free: int) -> None:
+        """The ledger only ever errs upwards. When it says that there is no room, the files are counted."""
+        noted = os.pread(ledger, 8, 0)
+        used = int.from_bytes(noted) if len(noted) == 8 else self.limit + 1
+        short_of_disk = size + keep_free - shutil.disk_usage(self.root).free
+        if used + size > self.limit or short_of_disk > 0:
+            cached = sorted(_files(self.chunks))
+            spooled = sum(length for _, length, _ in _files(self.spools))
+            used = spooled + sum(length for _, length, _ in cached)
+            if spooled + size > self.limit:
+                raise NoRoom(f"{spooled + size:,} bytes would pass MILEPOST_CACHE_BYTES, {self.limit:,}")
+            if short_of_disk > used - spooled:
+                raise NoRoom("the disk is full")
+            # A little more than needed, so that the next file does not mean another count.
+            target = min(self.limit - size, used - short_of_disk) - self.limit // 64
+            for _, length, path in cached if used + size > self.limit or short_of_disk > 0 else []:
+                if used <= target:
+                    break
+                Path(path).unlink(missing_ok=True)
+                used -= length
+        os.pwrite(ledger, (used + size).to_bytes(8), 0)
+
+
+def _allocate(file: BinaryIO, size: int) -> None:
+    """Writing into blocks that are already the file's is cheaper."""
+    with contextlib.suppress(AttributeError, OSError):  # a full disk will show when it is written
+        os.posix_fallocate(file.fileno(), 0, size)
+
+
+def _files(folder: Path) -> Iterator[tuple[int, int, str]]:
+    """When each file was last used, its size and its path."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(path := os.path.join(parent, name))
+                yield status.st_mtime_ns, status.st_size, path

@@ -1,0 +1,122 @@
+"""A checkpoint as a parcel."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+import msgpack
+import orjson
+
+from milepost._client.routes import Link
+from milepost._save import spool
+from milepost._save.saver import Order
+from milepost._save.spool import Spool
+from milepost._save.task import Parcel
+from milepost.errors import IntegrityError
+from milepost_core.engine.tensors import Snapshot, TensorSource
+from milepost_core.format import tree
+from milepost_core.format.members import Files
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Entry
+
+Deliver: TypeAlias = Callable[[Link, Snapshot, Order], Entry]
+
+_PART_BYTES = 4 << 20
+
+
+class SaveParcel(Parcel):
+    """It can move from memory to the spool even while it is being sent."""
+
+    suffix = spool.SAVE
+
+    def __init__(self, folder: Spool, deliver: Deliver, source: tuple[Order, Snapshot] | Path) -> None:
+        self._deliver = deliver
+        self._spooled: _SpooledSave | None = None
+        self._moving = threading.Lock()
+        if isinstance(source, Path):
+            super().__init__(folder, f"the save in {source}", source)
+            self._staged = None
+        else:
+            super().__init__(folder, source[0].what)
+            self._staged = source
+
+    def send(self, link: Link) -> Entry:
+        with self._moving:
+            order, snapshot = self._staged or self._from_spool()
+        movable = snapshot.reading_from(
+            functools.partial(self._read, index) for index in range(len(snapshot.tensors))
+        )
+        return self._deliver(link, movable, dataclasses.replace(order, inherited=self.inherited))
+
+    def dispose(self, delivered: bool) -> None:
+        super().dispose(delivered)
+        self._leave_memory()
+        self.close()
+
+    def close(self) -> None:
+        with self._moving:
+            if self._spooled:
+                self._spooled.file.close()
+                self._spooled = None
+
+    def _read(self, index: int, offset: int, out: memoryview) -> None:
+        with self._moving:
+            (self._staged or self._from_spool())[1].tensors[index].read(offset, out)
+
+    def _from_spool(self) -> tuple[Order, Snapshot]:
+        assert self.path is not None
+        self._spooled = self._spooled or _SpooledSave(spool.open_body(self.path)[0])
+        return self._spooled.order, self._spooled.snapshot
+
+    def _leave_memory(self) -> None:
+        with self._moving:
+            self._staged = None
+
+    def _body(self) -> tuple[int, Iterable[bytes | memoryview]]:
+        assert self._staged is not None
+        order, snapshot = self._staged
+        table = [(tensor.dtype, tensor.shape, tensor.frozen, tensor.key) for tensor in snapshot.tensors]
+        head = msgpack.packb(
+            {
+                "order": wire.dumps(order),
+                "tree": snapshot.tree,
+                "tensors": table,
+                "files": snapshot.files and snapshot.files.pack(),
+            }
+        )
+        head = len(head).to_bytes(8, "little") + head
+        return len(head) + snapshot.nbytes, itertools.chain([head], _tensor_bytes(snapshot))
+
+
+def _tensor_bytes(snapshot: Snapshot) -> Iterator[memoryview]:
+    buffer = memoryview(bytearray(_PART_BYTES))
+    for tensor in snapshot.tensors:
+        size = tensor.nbytes
+        for offset in range(0, size, _PART_BYTES):
+            part = buffer[: size - offset]
+            tensor.read(offset, part)  # staged bytes, which may be cut anywhere
+            yield part
+
+
+class _SpooledSave:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        head = msgpack.unpackb(file.read(int.from_bytes(file.read(8), "little")))
+        self.order = wire.parse(Order, orjson.loads(head["order"]))
+        tensors, start = [], file.tell()
+        for dtype, shape, frozen, key in head["tensors"]:
+            tensors.append(
+                TensorSource(dtype, tuple(shape), functools.partial(self._read, start), frozen, key)
+            )
+            start += tensors[-1].nbytes
+        files = head["files"] and Files.unpack(head["files"], [tensor.nbytes for tensor in tensors])
+        self.snapshot = Snapshot(tree.parse(head["tree"], len(tensors)), tensors, files)
+
+    def _read(self, start: int, offset: int, out: memoryview) -> None:
+        if os.preadv(self.file.fileno(), [out], start + offset) != len(out):
+            raise IntegrityError(f"{self.file.name} has been cut short")

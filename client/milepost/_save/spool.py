@@ -1,0 +1,159 @@
+"""The spool: what could not be sent yet, on disk. Each writer has a folder, locked while it lives."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import blake3
+import orjson
+
+from milepost._save.disk import DRAFT_SUFFIX, Disk
+from milepost._save.locks import FileLock
+from milepost.errors import IntegrityError, SpoolFull
+from milepost_core.files.local import flush
+from milepost_core.protocol import wire
+from milepost_core.protocol.references import Address
+
+SAVE, LOG, REFUSED = ".save", ".log", ".refused"
+
+_MAGIC = b"MPSP\x01"
+_DIGEST_BYTES = 32
+_ORIGIN = "run.json"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The run that a folder is for, and when its writer began, by the service's clock. Never the token."""
+
+    url: str
+    address: Address
+    run_id: str
+    contact_at: float = 0.0
+
+
+class Spool:
+    """One folder. It exists from the first write until it is closed empty."""
+
+    def __init__(self, disk: Disk, origin: Origin, folder: Path | None = None) -> None:
+        self.origin, self.root = origin, disk.spools
+        self.folder = folder or disk.spools / f"{time.time_ns():020d}-{secrets.token_hex(4)}"
+        self._disk = disk
+        self._ownership: FileLock | None = None
+        self._unsynced: set[Path] = set()
+        self._lock = threading.Lock()
+
+    @classmethod
+    def every(cls, disk: Disk) -> list["Spool"]:
+        """All folders, oldest first, whether or not their writers live."""
+        found = []
+        for path in sorted(disk.spools.glob(f"*/{_ORIGIN}")):
+            with contextlib.suppress(OSError, ValueError):  # it is being made or removed
+                found.append(cls(disk, wire.parse(Origin, orjson.loads(path.read_bytes())), path.parent))
+        return sorted(found, key=lambda spool: spool.origin.contact_at)
+
+    def adopt(self) -> bool:
+        """Take the folder over, unless a living process has it."""
+        lock = FileLock(self.folder / "lock")
+        with contextlib.suppress(FileNotFoundError):
+            if lock.acquire(wait=False):
+                self._ownership = lock
+                for draft in self.files(DRAFT_SUFFIX):
+                    draft.unlink()
+        return self._ownership is not None
+
+    def requeue_refused_saves(self) -> None:
+        """What made the service refuse them, such as a quota, may have been mended since."""
+        if self.adopt():
+            try:
+                for path in self.files(REFUSED):
+                    if path.stem.endswith(SAVE):
+                        path.rename(path.with_suffix(""))
+            finally:
+                self.close()
+
+    def files(self, *suffixes: str) -> list[Path]:
+        """In the order in which they were made."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(path for path in self.folder.iterdir() if path.suffix in suffixes)
+        return []
+
+    def size(self) -> int:
+        total = 0
+        for path in self.files(SAVE, LOG, REFUSED):
+            with contextlib.suppress(FileNotFoundError):
+                total += path.stat().st_size
+        return total
+
+    def write(self, number: int, suffix: str, size: int, parts: Iterable[bytes | memoryview]) -> Path:
+        """Store a body of `size` bytes, with a digest that `open_body` will check."""
+        path, digest = self.folder / f"{number:012d}{suffix}", blake3.blake3()
+        try:
+            self._create()
+            with self._disk.creating(path, len(_MAGIC) + size + _DIGEST_BYTES) as file:
+                file.write(_MAGIC)
+                for part in parts:
+                    digest.update(part)
+                    file.write(part)
+                file.write(digest.digest())
+        except OSError as error:
+            raise SpoolFull(f"the spool in {self.root} cannot take {size:,} bytes more: {error}") from error
+        with self._lock:
+            self._unsynced |= {path, self.folder, self.folder / _ORIGIN, self.root}
+        return path
+
+    def sync(self) -> None:
+        """Make the files survive a loss of power. Not part of `write`, which training may wait for."""
+        with self._lock:
+            paths, self._unsynced = self._unsynced, set()
+        for path in paths:
+            with contextlib.suppress(OSError):  # sent and removed meanwhile
+                flush(path)
+
+    def close(self) -> None:
+        """Leave the folder to whoever comes next, or remove it if nothing is left in it."""
+        self.sync()
+        with self._lock:
+            if self._ownership:
+                if not self.files(SAVE, LOG, REFUSED):
+                    shutil.rmtree(self.folder, ignore_errors=True)
+                self._ownership.release()
+                self._ownership = None
+
+    def _create(self) -> None:
+        with self._lock:
+            if self._ownership is None:
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                # Locked before it says whose it is, so that nobody adopts it in between.
+                lock = FileLock(self.folder / "lock")
+                lock.acquire()
+                try:
+                    (self.folder / _ORIGIN).write_bytes(wire.dumps(self.origin))
+                except OSError:
+                    lock.release()
+                    raise
+                self._ownership = lock
+
+
+def open_body(path: Path) -> tuple[BinaryIO, int]:
+    """A spooled file, checked and positioned at its body, and the body's size."""
+    with contextlib.ExitStack() as on_error:
+        file = on_error.enter_context(path.open("rb"))
+        size = left = os.fstat(file.fileno()).st_size - len(_MAGIC) - _DIGEST_BYTES
+        if file.read(len(_MAGIC)) != _MAGIC:
+            raise IntegrityError(f"{path} is damaged, or was written by a newer Milepost")
+        digest = blake3.blake3()
+        while left > 0 and (part := file.read(min(left, 1 << 20))):
+            digest.update(part)
+            left -= len(part)
+        if file.read() != digest.digest():
+            raise IntegrityError(f"{path} is damaged")
+        file.seek(len(_MAGIC))
+        on_error.pop_all()
+    return file, size

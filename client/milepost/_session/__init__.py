@@ -1,0 +1,1 @@
+"""A process's part in a run, from opening it to reporting how it ended."""

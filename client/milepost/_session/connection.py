@@ -1,0 +1,134 @@
+"""What a run and its recorders share: the link, the cache, and this process's session."""
+
+import logging
+import os
+import threading
+from typing import Any
+
+from milepost._client import settings as config
+from milepost._client.job import Job, new_id
+from milepost._client.routes import Link
+from milepost._client.transport import Api
+from milepost._save.cache import Cache
+from milepost._save.disk import Disk
+from milepost._save.saver import Saver
+from milepost._session.heartbeat import Heartbeat
+from milepost._session.outbox import Pending
+from milepost._session.session import Session
+from milepost.errors import InvalidRequest
+from milepost_core.protocol import catalog
+from milepost_core.protocol.catalog import VISITOR, Attempt, NewAttempt, Pulse, Run, RunSettings
+from milepost_core.protocol.references import Address
+
+_starting = threading.Lock()
+_log = logging.getLogger("milepost")
+
+
+def _after_fork() -> None:
+    global _starting
+    _starting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Connection:
+    """With `settings`, it opens the run for writing; without, it only reads."""
+
+    def __init__(self, address: Address, endpoint: config.Endpoint, settings: RunSettings | None) -> None:
+        link, self.writable = Link(Api(endpoint), address), settings is not None
+        self.job = Job(link.path)
+        self.link = Link(link.api.on_behalf_of(self.job), address) if self.writable else link
+        cache = Cache(Disk.configured(), filling=self.writable)
+        self.opened = self.link.call(Run, "PUT" if self.writable else "GET", "", settings)
+        self.saver = Saver(cache, self.opened.parent)
+        self.job.run_id, self.job.attempt = self.opened.id, self.opened.attempt
+        if self.writable:
+            pulse = self.link.call(Pulse, "POST", "/heartbeat", catalog.Heartbeat(self.job.attempt, False))
+            self.job.trains, self.job.contact_at = pulse.standing == "holder", pulse.now
+        # Where a save that has no step of its own belongs in the telemetry.
+        self.logged_step: int | None = None
+        # Another rank logs for this one.
+        self.follows = False
+        self._session = self._new_session(leads=True) if self.writable else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_session": None}
+
+    @property
+    def cancelled(self) -> bool:
+        return bool(self._session and self._session.heartbeat.should_stop)
+
+    def check_writable(self) -> None:
+        if not self.writable:
+            raise InvalidRequest(f"{self.link.address} was opened with mode='read'", "read_only")
+
+    def session(self) -> Session:
+        """Threads do not survive a fork, so a child process that writes gets a session of its own."""
+        if (session := self._active()) is not None:
+            return session
+        self.check_writable()
+        with _starting:
+            if (session := self._active()) is None:
+                # One that failed to send everything leaves the run for this one to finish.
+                leads = bool(self._session and self._session.heartbeat.leads and self.pending())
+                session = self._session = self._new_session(leads)
+        return session
+
+    def unfinished(self) -> Session | None:
+        """The session to wait for, if anything of this process's may yet be unsent."""
+        return self._active() or (self.session() if self.pending() else None)
+
+    def _active(self) -> Session | None:
+        session = self._session
+        return session if session and session.pid == os.getpid() and not session.closed else None
+
+    def pending(self) -> Pending:
+        session = self._session
+        return session.outbox.pending() if session and session.pid == os.getpid() else Pending(0, 0, 0, None)
+
+    def prepare_resume(self) -> None:
+        """Make sure that the latest checkpoint is the newest work, and not where an idle job resumed."""
+        beat = catalog.Heartbeat(self.job.attempt, leads=False, about_to_resume=True)
+        self.link.call(Pulse, "POST", "/heartbeat", beat)
+
+    def start_attempt(self, version: int | None, resumes: bool) -> Attempt:
+        session = self.session()
+        if resumes and self.job.id == VISITOR:  # it had ended, and now begins again
+            self.job.id, session.heartbeat.leads = new_id(), True
+        attempt = self.link.call(Attempt, "POST", "/attempts", NewAttempt(version, False, new_id(), resumes))
+        self.job.trains |= resumes
+        session.has_resumed |= resumes
+        for notice in attempt.warnings:
+            _log.warning("milepost: %s", notice.detail)
+        return attempt
+
+    def join_attempt(self, number: int) -> None:
+        self.session().heartbeat.join(number)
+        self.logged_step, self.follows = None, False
+
+    def follow(self, job_id: str, attempt: int) -> None:
+        """Become part of another rank's job, which logs and says how the run ends."""
+        heartbeat = self.session().heartbeat
+        if self.job.trains and self.job.id not in (job_id, VISITOR):
+            self.link.api.delete(f"{self.link.path}/holder")  # this rank may have been the one to make it
+        heartbeat.leads = False
+        self.join_attempt(attempt)
+        self.job.id, self.job.trains, self.follows = job_id, job_id != VISITOR, True
+
+    def close(self, outcome: BaseException | str | None) -> None:
+        """End this process's session: well, or with an error that is on its way up, or with a reason."""
+        session = self.unfinished()
+        try:
+            if session:
+                session.close(outcome)
+        finally:
+            # Nobody would end the run again if a save after the end were to make this job its holder.
+            if session and session.heartbeat.leads and not self.pending():
+                self.job.id = VISITOR
+            self.link.api.http.close()
+            self.saver.free_memory()
+
+    def _new_session(self, leads: bool) -> Session:
+        heartbeat = Heartbeat(self.link, self.job, leads, self.opened.state == "cancelled")
+        return Session(self.link, self.job, self.saver, heartbeat)

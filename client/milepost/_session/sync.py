@@ -1,0 +1,73 @@
+"""Sends the spools that dead processes left behind."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from milepost._client.job import Job
+from milepost._client.routes import Link
+from milepost._client.transport import Api
+from milepost._save.cache import Cache
+from milepost._save.disk import Disk
+from milepost._save.saver import Saver
+from milepost._save.spool import LOG, REFUSED, SAVE, Spool
+from milepost._session.outbox import Outbox
+from milepost.errors import RecorderError, RunNotFound
+from milepost_core.protocol.catalog import VISITOR, Run
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """One folder of the spool. `refused` counts files that are damaged, or that the service rejects."""
+
+    run: str
+    url: str
+    saves: int
+    telemetry_batches: int
+    refused: int
+    bytes: int
+    folder: str
+
+
+def waiting(disk: Disk) -> list[Waiting]:
+    return [
+        Waiting(
+            str(spool.origin.address),
+            spool.origin.url,
+            saves=len(spool.files(SAVE)),
+            telemetry_batches=len(spool.files(LOG)),
+            refused=len(spool.files(REFUSED)),
+            bytes=spool.size(),
+            folder=str(spool.folder),
+        )
+        for spool in Spool.every(disk)
+        if spool.files(SAVE, LOG, REFUSED)
+    ]
+
+
+def send(api: Api, disk: Disk) -> Iterator[RecorderError]:
+    """Send all that belongs to this service, and yield the error of each run for which that fails."""
+    for origin in {spool.origin.run_id: spool.origin for spool in Spool.every(disk)}.values():
+        link = Link(api, origin.address)
+        try:
+            run = link.call(Run, "GET", "")
+            if run.id != origin.run_id:
+                raise RunNotFound(f"the run of that name at {api.url} is another one")
+            for spool in Spool.every(disk):
+                if spool.origin.run_id == run.id:
+                    spool.requeue_refused_saves()
+            job = Job(link.path, VISITOR, run.id)
+            link = Link(api.on_behalf_of(job), origin.address)
+            outbox = Outbox(link, job, Saver(Cache(disk), run.parent), lambda: None)
+            outbox.adopt_orphans()
+            outbox.start()
+            outbox.close()
+        except RecorderError as error:
+            yield type(error)(f"{origin.address}, spooled for {origin.url}: {error}", error.code)
+
+
+def discard(disk: Disk, run: str) -> None:
+    for spool in Spool.every(disk):
+        if str(spool.origin.address) == run and spool.adopt():
+            shutil.rmtree(spool.folder)
+            spool.close()

@@ -1,0 +1,1 @@
+"""Arrays of NumPy, torch and JAX behind one interface."""

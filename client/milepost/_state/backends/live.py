@@ -1,0 +1,73 @@
+"""What the rest of this package knows of an array, whichever framework it belongs to."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+
+class LiveArray(ABC):
+    """An array in memory. `read` and `write` move its bytes, little-endian in C order, from any thread."""
+
+    __slots__ = ("detail", "device", "dtype", "identity", "shape", "value")
+
+    value: Any  # the framework's own object
+    dtype: str
+    shape: tuple[int, ...]
+    device: Any
+    # What a tensor node needs beside its index: `framework`, and whatever that framework adds.
+    detail: dict[str, Any]
+    # Equal for two views of the same elements in the same order. Valid only while this object lives.
+    identity: Hashable
+
+    @property
+    @abstractmethod
+    def writable(self) -> bool:
+        """Whether every element can be given its own value in place."""
+
+    @abstractmethod
+    def read(self, offset: int, buffer: memoryview) -> None: ...
+
+    @abstractmethod
+    def write(self, offset: int, data: memoryview) -> None: ...
+
+    def written(self) -> None:  # noqa: B027
+        """Called once after the last write."""
+
+
+class SplitArray(LiveArray):
+    """An array of which this process has only some shards, each at an offset."""
+
+    __slots__ = ("mesh", "shards")
+
+    def __init__(
+        self,
+        like: LiveArray,
+        shape: tuple[int, ...],
+        shards: Sequence[tuple[tuple[int, ...], LiveArray]],
+        mesh: tuple[int, ...] = (),
+    ) -> None:
+        self.value, self.shape, self.mesh = self, shape, mesh
+        self.dtype, self.device, self.detail = like.dtype, like.device, dict(like.detail)
+        self.shards = [(offset, shard) for offset, shard in shards if 0 not in shard.shape]
+        self.identity = (shape, *((offset, shard.identity) for offset, shard in self.shards))
+        if not self.shards:
+            self.identity = id(self)
+
+    @property
+    def writable(self) -> bool:
+        return True
+
+    def read(self, offset: int, buffer: memoryview) -> None:
+        raise NotImplementedError("only its shards have bytes")
+
+    def write(self, offset: int, data: memoryview) -> None:
+        raise NotImplementedError("only its shards have bytes")
+
+
+def can_import(name: str) -> bool:
+    try:
+        importlib.import_module(name)
+    except ImportError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Step records, metrics and messages on their way to the service."""

@@ -1,1 +1,0 @@
-"""The stored format. Nothing here touches the network."""

@@ -1,1 +1,0 @@
-"""A run's telemetry as arrays: reading, thinning, analysis and export. Nothing here touches the network."""

@@ -1,1 +1,0 @@
-"""One checkpoint from the states of several ranks."""

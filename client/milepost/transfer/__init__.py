@@ -1,1 +1,0 @@
-"""Moving things between this process and the service: HTTP, retries, and the cache."""

@@ -1,0 +1,1 @@
+"""A run's telemetry as arrays: reading, thinning, analysis and export."""

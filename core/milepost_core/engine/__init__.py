@@ -1,0 +1,1 @@
+"""Cutting tensors into chunks, coding them, and the pipelines that write and read them."""

@@ -1,0 +1,102 @@
+"""Decides whether a save is full or a delta, and what each of its chunks is subtracted from."""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+
+import blake3
+import numpy as np
+
+from milepost_core.engine import chunking
+from milepost_core.engine.chunking import Cut
+from milepost_core.engine.reader import ChunkCache
+from milepost_core.engine.tensors import Snapshot, TensorSource
+from milepost_core.format.chunk import digest_of
+from milepost_core.format.manifest import Manifest
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    full_every: int = 10
+    threshold_bytes: int = 1 << 20
+
+
+class Baseline:
+    """An earlier save of some tensors, as far as the next save of them cares."""
+
+    def __init__(self, manifest: Manifest, version: int, delta_from: int | None) -> None:
+        self.full_version = version if delta_from is None else delta_from
+        self.generation = manifest.generation
+        self.chunks = {chunk.slot: chunk for chunk in manifest.chunks}
+        self.tensors = {tensor.slot: tensor for tensor in manifest.tensors}
+
+    def replaces(self, older: "Baseline") -> bool:
+        """Whether this has most of the older one's bytes under the same names, and so is its successor."""
+        shared = sum(tensor.nbytes for key, tensor in older.tensors.items() if key in self.tensors)
+        return 2 * shared >= sum(tensor.nbytes for tensor in older.tensors.values())
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    cuts: list[Cut]
+    tensor_slots: list[str]
+    moving: Set[int]
+    # The slots whose chunk is worth caching, should it turn out to be the base for later saves.
+    to_cache: Set[str]
+    # The rest is set for a delta save. `bases` maps a slot to a digest in the cache.
+    bases: dict[str, str] = field(default_factory=dict)
+    generation: int = 0
+    delta_from: int | None = None
+
+
+def fingerprint_of(piece_digests: Sequence[str]) -> str:
+    return blake3.blake3(bytes.fromhex("".join(piece_digests))).hexdigest(16)
+
+
+def plan(
+    snapshot: Snapshot, baselines: Sequence[Baseline], policy: Policy, cache: ChunkCache, writer: str = ""
+) -> Plan:
+    """Plan a save, given earlier ones, newest first."""
+    tensors, names = snapshot.tensors, chunking.source_names(snapshot)
+    keys = [chunking.slot_of([tensor.dtype, name]) for name, tensor in zip(names, tensors, strict=True)]
+
+    def shared_bytes(candidate: Baseline) -> int:
+        return sum(
+            tensor.nbytes for key, tensor in zip(keys, tensors, strict=True) if key in candidate.tensors
+        )
+
+    baseline = max(baselines, key=shared_bytes, default=None)
+    before = {i: baseline.tensors[key] for i, key in enumerate(keys) if baseline and key in baseline.tensors}
+    moving = {index for index, old in before.items() if old.moving}
+    worth_deltas = snapshot.nbytes > policy.threshold_bytes and policy.full_every > 1
+
+    if baseline and worth_deltas and baseline.generation + 1 < policy.full_every:
+        # The groups stay as they were, so that each lines up with its base.
+        cuts = chunking.cut(tensors, names, moving, writer)
+        bases = {}
+        for cut in cuts:
+            if (chunk := baseline.chunks.get(cut.slot)) and (
+                base := next(filter(cache.has, (chunk.base, chunk.digest)), None)
+            ):
+                bases[cut.slot] = base
+        if bases:
+            # A slot whose base was evicted is not cached again: that would evict another.
+            to_cache = {cut.slot for cut in cuts if cut.slot in bases or cut.slot not in baseline.chunks}
+            return Plan(cuts, keys, moving, to_cache, bases, baseline.generation + 1, baseline.full_version)
+
+    moving |= {
+        index
+        for index, old in before.items()
+        if not old.moving
+        and chunking.is_small(tensors[index])
+        and _fingerprint(tensors[index]) != old.fingerprint
+    }
+    cuts = chunking.cut(tensors, names, moving, writer)
+    return Plan(cuts, keys, moving, {cut.slot for cut in cuts} if worth_deltas else set())
+
+
+def _fingerprint(small: TensorSource) -> str:
+    if not small.nbytes:
+        return fingerprint_of([])
+    raw = np.empty(small.nbytes, np.uint8)
+    small.read(0, raw.data)
+    return fingerprint_of([digest_of(raw)])

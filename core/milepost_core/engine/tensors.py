@@ -1,0 +1,65 @@
+"""What the save and load pipelines know of a tensor: a type, a shape and a way to move its bytes.
+
+Bytes are little-endian, in C order. Both pipelines call from several threads at once, on ranges that
+do not overlap, are aligned to whole elements, and are no longer than a chunk.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from milepost_core.format import tree
+from milepost_core.format.dtypes import TensorInfo
+from milepost_core.format.manifest import Manifest
+from milepost_core.format.members import Files
+from milepost_core.format.tree import Item
+from milepost_core.protocol.catalog import Entry, EntryDetail
+
+# (offset, buffer): fill the whole buffer with the tensor's bytes from that offset.
+Read: TypeAlias = Callable[[int, memoryview], None]
+# (offset, data): put the data at that offset of the tensor. The data is valid only during the call.
+Write: TypeAlias = Callable[[int, memoryview], None]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSource(TensorInfo):
+    read: Read
+    # Not expected to change between saves, so better not grouped with tensors that do.
+    frozen: bool = False
+    # What it is called from one save to the next, if not its name in the tree.
+    key: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SplitSource(TensorSource):
+    """A tensor of which this process has some shards, each at an offset. It cannot be read as a whole."""
+
+    shards: tuple[tuple[tuple[int, ...], TensorSource], ...] = ()
+    # The ranks among which it is divided.
+    mesh: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A record ready to be stored. The tree is a private copy; the tensors may still be the live ones."""
+
+    tree: Item
+    tensors: list[TensorSource]
+    files: Files | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def reading_from(self, reads: Iterable[Read]) -> "Snapshot":
+        """The same, with each tensor's bytes somewhere else."""
+        tensors = [
+            TensorSource(tensor.dtype, tensor.shape, read, tensor.frozen, tensor.key)
+            for tensor, read in zip(self.tensors, reads, strict=True)
+        ]
+        return replace(self, tensors=tensors)
+
+
+def detail_of(entry: Entry, contents: Manifest | Snapshot) -> EntryDetail:
+    files = contents.files.describe() if contents.files else []
+    return EntryDetail(**vars(entry), tensor_names=list(tree.tensor_indexes(contents.tree)), files=files)

@@ -1,0 +1,1 @@
+"""Burn's records and packs, and the encodings that they use."""

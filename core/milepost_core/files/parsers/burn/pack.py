@@ -1,0 +1,56 @@
+"""Burnpack (.bpk): a magic number, a version, a CBOR header, and the tensors' bytes."""
+
+import struct
+from typing import Any
+
+from milepost_core.files.contents import Contents
+from milepost_core.files.parsers.burn.cbor import read_cbor
+from milepost_core.files.parsers.burn.dtype_names import tensor_dtype
+from milepost_core.files.parsers.limits import MAX_HEADER_BYTES, checked_count
+from milepost_core.files.parsers.regions import Region, Spill
+from milepost_core.files.parsers.table import Table, dict_node, note_on, raw_bytes, whole
+from milepost_core.files.source import Malformed
+
+MAGIC = b"NRUB"
+
+_START = struct.Struct("<4xHI")
+_ALIGNMENT = 256
+
+
+def parse(file: Region, spill: Spill) -> Contents:
+    version, length = _START.unpack(file.source.read(0, _START.size))
+    if version != 1:
+        raise Malformed(f"its version is {version}, and Milepost knows only 1")
+    if length > MAX_HEADER_BYTES:
+        raise Malformed("its header is too large")
+    header = read_cbor(file.part(_START.size, length))
+    if not isinstance(header, dict) or not isinstance(entries := header.get("tensors"), dict):
+        raise Malformed("its header lists no tensors")
+    spans = {name: _span(entry) for name, entry in entries.items()}
+    data_start = _data_start(file, _START.size + length, list(spans.values()))
+    table, nodes, untyped = Table(file.size), {}, []
+    for name, (start, size) in spans.items():
+        region, entry = file.part(data_start + start, size), entries[name]
+        if (dtype := tensor_dtype(entry["dtype"])) is None:
+            untyped.append(name)
+        nodes[name] = table.add(raw_bytes(region) if dtype is None else whole(region, dtype, entry["shape"]))
+    note = note_on(untyped, "tensors of a quantised or unknown type are listed as bytes")
+    return table.contents("burn-bpk", dict_node(nodes), note)
+
+
+def _span(entry: Any) -> tuple[int, int]:
+    match entry:
+        case {"dtype": _, "shape": _, "data_offsets": [start, end]}:
+            return checked_count(start), checked_count(checked_count(end) - start)
+    raise Malformed("its header has an entry that is no tensor")
+
+
+def _data_start(file: Region, header_end: int, spans: list[tuple[int, int]]) -> int:
+    """Burn 0.19 pads nowhere and later versions pad to 256, under one version number: the size tells."""
+    end = max((start + size for start, size in spans), default=0)
+    if header_end + end == file.size and sum(size for _, size in spans) == end:
+        return header_end
+    padding = -header_end % _ALIGNMENT
+    if spans and any(file.source.read(header_end, padding)):
+        raise Malformed("its size does not match its header")
+    return header_end + padding

@@ -1,0 +1,1 @@
+"""The files that torch.save writes, and the pickle inside them."""

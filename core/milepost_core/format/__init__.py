@@ -1,0 +1,1 @@
+"""The stored bytes. docs/format.md and docs/format-tree.md describe them."""

@@ -1,0 +1,1 @@
+"""The types that cross the wire, the errors, and the retry policy."""

@@ -1,0 +1,57 @@
+"""Runs, checkpoints and metrics as people type them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from milepost_core.protocol.catalog import Selector
+from milepost_core.protocol.errors import InvalidRequest
+from milepost_core.protocol.fields import Name
+from milepost_core.protocol.wire import parse
+
+
+@dataclass(frozen=True)
+class Address:
+    """A run, as `project/run`."""
+
+    project: str
+    run: str
+
+    @classmethod
+    def parse(cls, text: object) -> "Address":
+        if not isinstance(text, str) or text.count("/") != 1:
+            raise InvalidRequest(f"a run is named 'project/run', not {text!r}")
+        project, run = text.split("/")
+        return cls(parse(Name, project, "the project's name"), parse(Name, run, "the run's name"))
+
+    def __str__(self) -> str:
+        return f"{self.project}/{self.run}"
+
+
+def parse_ref(ref: str) -> Selector:
+    """What follows the `@` of a checkpoint's name: a version, `latest`, `best` or `tag:NAME`."""
+    if ref.isascii() and ref.isdigit() and len(ref) < 20:
+        return parse(Selector, {"version": int(ref)})
+    if ref.startswith("tag:"):
+        return parse(Selector, {"tag": ref.removeprefix("tag:")})
+    if ref in ("latest", "best"):
+        return Selector(best=ref == "best")
+    raise InvalidRequest(f"a checkpoint is a version, 'latest', 'best' or 'tag:NAME', not {ref!r}")
+
+
+def parse_checkpoint(text: str) -> tuple[Address, Selector]:
+    """A name such as `project/run@12`. Without the `@`, it means the latest."""
+    run, at, ref = text.partition("@")
+    return Address.parse(run), parse_ref(ref if at else "latest")
+
+
+def parse_metrics(pairs: Iterable[str]) -> dict[str, float]:
+    """Metrics as people type them: `loss=0.25` or `loss:0.25`."""
+    metrics = {}
+    for pair in pairs:
+        try:
+            name, value = re.split("[:=](?=[^:=]*$)", pair)
+            metrics[name.strip()] = float(value)
+        except ValueError:
+            raise InvalidRequest(f"a metric is given as NAME=NUMBER, not {pair!r}") from None
+    return metrics

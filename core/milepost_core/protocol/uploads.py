@@ -1,0 +1,150 @@
+"""How chunks travel between a client and the store. docs/api.md gives the order of the calls."""
+
+import base64
+import hashlib
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, TypeAlias
+
+from zlib_ng import zlib_ng
+
+from milepost_core.protocol.catalog import Entry, Labels
+from milepost_core.protocol.fields import (
+    MAX_BATCH,
+    Count,
+    Digest,
+    Id,
+    Rule,
+    Seconds,
+    Version,
+    at_most,
+    between,
+)
+from milepost_core.protocol.wire import Request
+
+MAX_OBJECT_BYTES = 129 << 20
+
+ChecksumKind: TypeAlias = Literal["crc32", "md5"]
+Digests: TypeAlias = Annotated[list[Digest], at_most(MAX_BATCH)]
+
+
+def checksum(kind: ChecksumKind, data: bytes | memoryview) -> str:
+    """The checksum that the store verifies on arrival, in base64 as S3 has it."""
+    value = (
+        zlib_ng.crc32(data).to_bytes(4)
+        if kind == "crc32"
+        else hashlib.md5(data, usedforsecurity=False).digest()
+    )
+    return base64.b64encode(value).decode()
+
+
+@dataclass(frozen=True)
+class Upload:
+    """An open upload, or with `entry` one that has been committed."""
+
+    checksum: ChecksumKind
+    lease_secs: Seconds
+    entry: Entry | None
+
+
+@dataclass(frozen=True)
+class Offer(Request):
+    """Chunks that the checkpoint will name, and those that the client could subtract from them."""
+
+    digests: Digests
+    bases: Digests = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """Which offered chunks must be sent, which are stored as differences (and from what), and
+    which of the bases can be used."""
+
+    missing: list[Digest]
+    differences: dict[Digest, Digest]
+    bases: list[Digest]
+
+
+@dataclass(frozen=True)
+class NewObject(Request):
+    digest: Digest
+    size: Annotated[int, between(1, MAX_OBJECT_BYTES)]
+    checksum: Annotated[
+        str,
+        Rule(
+            lambda text: len(text) in (8, 24) and text.isascii() and base64.b64decode(text, validate=True),
+            "a CRC32 or MD5 in base64",
+        ),
+    ]
+    base: Digest | None = None
+
+
+@dataclass(frozen=True)
+class NewObjects(Request):
+    objects: Annotated[list[NewObject], at_most(MAX_BATCH)]
+
+
+@dataclass(frozen=True)
+class SignedPut:
+    """Where to PUT an object. A relative `url` is relative to the service's own."""
+
+    id: Id
+    digest: Digest
+    url: str
+    headers: dict[str, str]
+
+
+@dataclass(frozen=True)
+class SignedPuts:
+    """`refused` names differences that must be sent alone instead; `stored`, chunks that need no sending."""
+
+    puts: list[SignedPut]
+    refused: list[Digest]
+    stored: list[Digest]
+
+
+@dataclass(frozen=True)
+class Confirmation(Request):
+    ids: Annotated[list[Id], at_most(MAX_BATCH)]
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    """`absent` holds the ids of objects that the store does not have."""
+
+    absent: list[Id]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Commit(Labels):
+    """Makes the upload an entry. Without `attempt`, it joins the run's current one.
+
+    `logged_step` places an entry that has no `step` in the telemetry. `inherited` is for a save that
+    another process left in the spool: if the run has saved later state since, it is superseded. `contact_at`
+    tells what came since: it is the service's time when the job last heard from it before making this save.
+    """
+
+    manifest: Digest
+    attempt: Version | None = None
+    delta_from: Version | None = None
+    logged_step: Count | None = None
+    inherited: bool = False
+    contact_at: Seconds | None = None
+
+
+@dataclass(frozen=True)
+class ChunkList(Request):
+    digests: Digests
+
+
+@dataclass(frozen=True)
+class Locations:
+    """Signed URLs for chunks and for the bases that they need. A chunk that the project lacks is left out."""
+
+    urls: dict[Digest, str]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Whether the chunk decoded when the service tried it."""
+
+    sound: bool

@@ -1,0 +1,1 @@
+"""All of the SQL. Nothing here touches the store."""

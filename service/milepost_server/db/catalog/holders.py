@@ -1,0 +1,149 @@
+"""Applies the rules of `holding` to a run: opening it, heartbeats, writes, resuming, rewinding and ending."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import sqlalchemy as sa
+
+from milepost_core.protocol.catalog import Attempt, Heartbeat, NewAttempt, Pulse, RunChange, RunSettings
+from milepost_core.protocol.errors import Conflict, InvalidRequest, RunNotFound
+from milepost_core.protocol.references import Address
+from milepost_server.db import journal, tables
+from milepost_server.db.catalog import attempts, runs
+from milepost_server.db.catalog.holding import Holding, Writer
+from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.database import Database
+
+Rule = Callable[[Holding, Writer], None]
+
+
+@contextlib.contextmanager
+def editing(
+    sql: sa.Connection, run: RunKey, attempt: int | None, lease_secs: float
+) -> Iterator[tuple[Holding, Writer]]:
+    """Store what the caller makes of the run's holding. The transaction must have the project's lock."""
+    found = runs.row(sql, run, lock=True)
+    holding = Holding(found, lease_secs)
+    columns, essence = holding.columns(), holding.essence()
+    yield holding, Writer(run.job, runs.named_attempt(sql, run, found, attempt))
+    if holding.attempt < found.attempt:
+        attempts.give_back(sql, run, holding.attempt)
+    if holding.columns() != columns:
+        runs.update(sql, run, **holding.columns())
+    if holding.essence() != essence:
+        journal.note_run(sql, run.id)
+
+
+def apply(
+    database: Database, run: RunKey, attempt: int | None, lease_secs: float, rule: Rule
+) -> tuple[Holding, Writer]:
+    """As `editing`, for requests that seldom change more than a heartbeat, and then need no lock."""
+    with database.read() as sql:
+        found = runs.row(sql, run)
+        writer = Writer(run.job, runs.named_attempt(sql, run, found, attempt))
+    holding = Holding(found, lease_secs)
+    columns = holding.columns()
+    rule(holding, writer)
+    if holding.columns() | {"heartbeat_at": found.heartbeat_at} != columns:
+        with database.locked(run.project.id) as sql:
+            with editing(sql, run, attempt, lease_secs) as (holding, writer):
+                rule(holding, writer)
+            # The attempt that the writer named may just have been given back.
+            writer = Writer(run.job, runs.named_attempt(sql, run, runs.row(sql, run), attempt))
+    elif holding.holder.heartbeat_at != found.heartbeat_at:
+        with database.write() as sql:
+            runs.update(sql, run, heartbeat_at=holding.now)
+    return holding, writer
+
+
+def open_run(
+    database: Database,
+    project: ProjectKey,
+    name: str,
+    job: str | None,
+    settings: RunSettings,
+    lease_secs: float,
+) -> tuple[RunKey, bool]:
+    """Create the run, which the job then holds, or open it again. The flag says whether it is new."""
+    with database.locked(project.id) as sql:
+        run_id = sql.scalar(sa.select(tables.runs.c.id).filter_by(project_id=project.id, name=name))
+        created = run_id is None
+        run = RunKey(run_id or runs.create(sql, project, name, settings.parent, job), name, project, job)
+        parent = runs.row(sql, run).parent
+        if settings.parent not in (None, parent):
+            was = f"a fork of {parent}" if parent else "not a fork"
+            raise Conflict(f"{run} exists and is {was}; give the fork of {settings.parent} a new name")
+        if runs.configure(sql, run, settings) or created:
+            journal.note_run(sql, run.id)
+        with editing(sql, run, None, lease_secs) as (holding, writer):
+            holding.open(writer)
+    return run, created
+
+
+def ensure_run(
+    database: Database, project: ProjectKey, name: str, job: str | None, lease_secs: float
+) -> RunKey:
+    """Create the run if need be; one that exists stays as it is."""
+    try:
+        return dataclasses.replace(runs.find(database, Address(project.name, name)), job=job)
+    except RunNotFound:
+        return open_run(database, project, name, job, RunSettings(), lease_secs)[0]
+
+
+def change(database: Database, run: RunKey, wanted: RunChange, lease_secs: float) -> None:
+    with database.locked(run.project.id) as sql:
+        if runs.configure(sql, run, wanted):
+            journal.note_run(sql, run.id)
+        if wanted.state:
+            with editing(sql, run, wanted.attempt, lease_secs) as (holding, writer):
+                holding.end(writer, wanted.state, wanted.reason)
+
+
+def heartbeat(database: Database, run: RunKey, beat: Heartbeat, lease_secs: float) -> Pulse:
+    def rule(holding: Holding, writer: Writer) -> None:
+        holding.beat(writer, beat.leads)
+        if beat.about_to_resume:
+            holding.prepare_resume(writer)
+
+    holding, writer = apply(database, run, beat.attempt, lease_secs, rule)
+    return Pulse(
+        holding.holder.state,
+        holding.attempt,
+        holding.heartbeat_secs,
+        holding.standing(writer),
+        holding.undecided_secs(),
+        holding.now,
+    )
+
+
+def start_attempt(database: Database, run: RunKey, wanted: NewAttempt, lease_secs: float) -> Attempt:
+    if wanted.resumes and not Writer(run.job, None).is_named:
+        raise InvalidRequest("to resume as the run's holder, name the job in the header Milepost-Job")
+    with database.locked(run.project.id) as sql:
+        if repeated := attempts.started_by(sql, run, wanted.id):
+            return repeated
+        with editing(sql, run, None, lease_secs) as (holding, _):
+            holding.settle()
+        with editing(sql, run, None, lease_secs) as (holding, writer):
+            is_first_start = holding.standing(writer) == "holder" and holding.attempt == 1
+            if wanted.resumes and is_first_start and (blank := attempts.first_if_blank(sql, run, wanted)):
+                return blank
+            attempt = attempts.start(sql, run, wanted)
+            if wanted.resumes:
+                holding.resume(writer, attempt.number, attempt.from_step)
+            else:
+                holding.rewind(writer, attempt.number, may_be_holder=wanted.id is not None)
+        return attempt
+
+
+def settle_contested(database: Database, project: ProjectKey, lease_secs: float) -> None:
+    """A displaced job that has ended sends no request at which its successor's silence would be noticed."""
+    table = tables.runs.c
+    contested = sa.select(table.id, table.name).filter_by(project_id=project.id, contested=True)
+    with database.read() as sql:
+        rows = sql.execute(contested.where(table.name.is_not(None))).all()
+    for row in rows:
+        with contextlib.suppress(RunNotFound):
+            apply(database, RunKey(row.id, row.name, project), None, lease_secs, lambda run, _: run.settle())

@@ -1,0 +1,156 @@
+"""Applies retention to a run."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from milepost_core.protocol.catalog import Notice, Prune, Retention, Verdict
+from milepost_core.protocol.errors import InvalidRequest
+from milepost_core.protocol.fields import MAX_BATCH, MAX_INT
+from milepost_server.db import tables
+from milepost_server.db.catalog import entries, health, runs, scores
+from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.catalog.retention_rules import UNRANKED, Candidate, judge
+from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.chunks import objects
+from milepost_server.db.database import Database
+from milepost_server.db.telemetry import series
+
+
+def prune(database: Database, run: RunKey, wanted: Prune) -> list[Verdict]:
+    """Judge every entry and, unless it is a dry run, delete those that nothing keeps."""
+    deleted: list[Verdict] = []
+    while True:
+        # Reading the whole history is too slow to do under the project's lock.
+        with database.read() as sql:
+            before = runs.row(sql, run)
+            rules = wanted.retention or runs.retention_of(before)
+            metric = rules.metric if wanted.retention and rules.keep_best else None
+            if metric and not (scores.saved(sql, run, metric) or scores.logged(sql, run, metric)):
+                raise InvalidRequest(scores.explain_absence(sql, run, metric))
+            # A rise takes some steps to prove itself, and by then the way back must still be there.
+            diverged_step = None if rules.keeps_everything() else health.diverged_at(sql, run, suspected=True)
+            if wanted.dry_run:
+                return _judge(sql, run, rules, diverged_step, is_locked=False)[0]
+        with database.locked(run.project.id) as sql:
+            found = runs.row(sql, run)
+            if (found.attempt, found.retention) != (before.attempt, before.retention):
+                continue
+            verdicts, due_at, ids = _judge(sql, run, rules, diverged_step, is_locked=True)
+            if wanted.only is not None:
+                agreed = set(wanted.only)
+                verdicts = [
+                    v
+                    if v.keep or v.version in agreed
+                    else Verdict(v.version, v.step, True, ["not agreed to"])
+                    for v in verdicts
+                ]
+            doomed = [verdict for verdict in verdicts if not verdict.keep]
+            entries.remove(sql, run.id, [ids[verdict.version] for verdict in doomed[:MAX_BATCH]])
+            if len(doomed) <= MAX_BATCH:
+                if wanted == Prune():
+                    runs.update(sql, run, retention_due_at=due_at)
+                return sorted(deleted + verdicts, key=lambda verdict: verdict.version)
+        deleted += doomed[:MAX_BATCH]
+
+
+def enforce(database: Database, run: RunKey) -> int:
+    """Apply the run's own rules. Returns how many entries that deleted."""
+    with database.write() as sql:
+        if runs.retention_of(runs.row(sql, run, lock=True)).keeps_everything():
+            runs.update(sql, run, retention_due_at=None)
+            return 0
+    return sum(not verdict.keep for verdict in prune(database, run, Prune()))
+
+
+def after_commit(database: Database, run: RunKey, version: int) -> list[Notice]:
+    """Apply the run's own rules, and return what the job should be told about them."""
+    if not _is_quick(database, run, version):
+        return []
+    verdicts = prune(database, run, Prune())
+    # With one save point, the value may be about to be logged.
+    save_points = {-verdict.version if verdict.step is None else verdict.step for verdict in verdicts}
+    if len(save_points) < 2 or UNRANKED not in verdicts[-1].reasons:
+        return []
+    with database.read() as sql:
+        cause = scores.explain_absence(sql, run, str(runs.retention_of(runs.row(sql, run)).metric))
+    return [Notice("no_metric_value", f"retention deletes nothing while {cause}")]
+
+
+def _is_quick(database: Database, run: RunKey, last_version: int) -> bool:
+    """Judging reads every entry. With many, collection does it, so that a commit's cost stays flat."""
+    if last_version <= MAX_BATCH:
+        return True
+    with database.read() as sql:
+        later = sa.select(tables.entries.c.version).filter_by(run_id=run.id).offset(MAX_BATCH).limit(1)
+        return sql.scalar(later) is None
+
+
+def due(database: Database, project: ProjectKey) -> list[RunKey]:
+    table = tables.runs
+    waiting = (
+        table.c.project_id == project.id,
+        table.c.name.is_not(None),
+        table.c.retention_due_at <= time.time(),
+    )
+    with database.read() as sql:
+        return [
+            RunKey(*row, project) for row in sql.execute(sa.select(table.c.id, table.c.name).where(*waiting))
+        ]
+
+
+def _judge(
+    sql: sa.Connection, run: RunKey, rules: Retention, diverged_step: int | None, is_locked: bool
+) -> tuple[list[Verdict], float | None, dict[int, int]]:
+    """The verdicts, when to look again, and each version's row id."""
+    table, tags = tables.entries.c, tables.tags.c
+    columns = (
+        table.id,
+        table.version,
+        table.attempt,
+        table.step,
+        table.created_at,
+        table.superseded_at,
+        table.name,
+    )
+    rows = sql.execute(sa.select(*columns).filter_by(run_id=run.id).order_by(table.version)).all()
+    tagged = set(sql.scalars(sa.select(tags.entry_id).filter_by(run_id=run.id)))
+    score_of, awaited_after = _scores(sql, run, rules, rows, is_locked)
+    displaced = runs.row(sql, run).holding.get("displaced", [])
+    contested = {hold["attempt"] for hold in displaced if hold["heard"]}
+    damaged = objects.damaged_entries(sql, run.project)
+    forks = runs.waiting_forks(sql, run)
+    candidates = [
+        Candidate(
+            *(row.version, row.attempt, row.step, row.created_at, row.superseded_at),
+            tagged=row.id in tagged,
+            damaged=row.id in damaged,
+            score=score_of.get(row.id),
+            name=row.name,
+            forks=forks.get(row.version, ()),
+            awaits_score=row.id not in score_of and row.step is not None and row.step > awaited_after,
+            contested=row.superseded_at is not None and row.attempt in contested,
+        )
+        for row in rows
+    ]
+    last_healthy = health.last_healthy_version(sql, run, diverged_step)
+    verdicts, due_at = judge(candidates, rules, last_healthy, time.time())
+    return verdicts, due_at, {row.version: row.id for row in rows}
+
+
+def _scores(
+    sql: sa.Connection, run: RunKey, rules: Retention, rows: Sequence[Any], is_locked: bool
+) -> tuple[dict[int, float], int]:
+    """Each entry's value, and the step after which an entry that has none may still get one.
+
+    A value can come late only where the values come by the log, as they do from an evaluator.
+    """
+    if not (rules.keep_best and rules.metric):
+        return {}, MAX_INT
+    logged = scores.logged(sql, run, rules.metric, keep=is_locked)
+    values = scores.saved(sql, run, rules.metric) | logged
+    newest = next((row.id for row in reversed(rows) if row.id in values and not row.superseded_at), None)
+    last_logged = series.last_step(sql, run, rules.metric) if newest in logged else None
+    return values, MAX_INT if last_logged is None else last_logged

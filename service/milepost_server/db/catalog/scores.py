@@ -1,0 +1,78 @@
+"""The value of a metric for each entry: the one saved with it, or else the one logged at its step."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from milepost_core.protocol import wire
+from milepost_server.db import journal
+from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.paging import batches
+from milepost_server.db.tables import entries, scores
+from milepost_server.db.telemetry import series
+
+_NAMES_LISTED = 20
+
+
+def insert(sql: sa.Connection, entry: Any) -> None:
+    """Index the metrics that an entry was saved with."""
+    owners = {"entry_id": entry.id, "run_id": entry.run_id}
+    rows = [owners | {"metric": metric, "value": float(value)} for metric, value in entry.metrics.items()]
+    if ranked := [row for row in rows if not math.isnan(row["value"])]:
+        sql.execute(sa.insert(scores), ranked)
+
+
+def saved(sql: sa.Connection, run: RunKey, metric: str) -> dict[int, float]:
+    """By entry id. NaN is left out."""
+    query = sa.select(scores.c.entry_id, scores.c.value).filter_by(run_id=run.id, metric=metric)
+    return {row.entry_id: row.value for row in sql.execute(query)}
+
+
+def logged(sql: sa.Connection, run: RunKey, metric: str, keep: bool = False) -> dict[int, float]:
+    """By entry id, for the entries that were saved without the metric. NaN is left out.
+
+    `keep` stores the values with the entries. Telemetry is not in the bucket, and without them the best
+    checkpoint would look unscored after a recovery. That needs the project's lock.
+    """
+    has_score = sa.exists().where(scores.c.entry_id == entries.c.id, scores.c.metric == metric)
+    columns = ("id", "step", "name", "superseded_at", "metrics", "logged_metrics")
+    query = sa.select(*entries.c[columns]).filter_by(run_id=run.id).where(~has_score, entries.c.step >= 0)
+    rows = [row for row in sql.execute(query.order_by(entries.c.version)) if metric not in row.metrics]
+    history = [row for row in rows if row.superseded_at is None]
+    at_step = series.values_at(sql, run, metric, [row.step for row in history])
+    newest = {(row.step, row.name): row.id for row in history}
+    values = {row.id: float(row.logged_metrics[metric]) for row in rows if metric in row.logged_metrics}
+    changed = []
+    for row in history:
+        # A job launched again without resuming overwrites the log, with values that are not this entry's.
+        if row.step in at_step and (row.id not in values or newest[row.step, row.name] == row.id):
+            values[row.id] = at_step[row.step]
+            if row.logged_metrics.get(metric) != wire.number(values[row.id]):
+                changed.append(
+                    {"entry": row.id, "logged_metrics": row.logged_metrics | {metric: values[row.id]}}
+                )
+    for batch in batches(changed if keep else []):
+        sql.execute(sa.update(entries).where(entries.c.id == sa.bindparam("entry")), batch)
+        journal.note_entries(sql, run.id, [each["entry"] for each in batch])
+    return {entry_id: value for entry_id, value in values.items() if not math.isnan(value)}
+
+
+def of_entry(row: Any) -> dict[str, float]:
+    """An entry's metrics. JSON holds those that are not finite as text."""
+    both: Mapping[str, Any] = row.logged_metrics | row.metrics
+    return {metric: float(value) for metric, value in both.items()}
+
+
+def explain_absence(sql: sa.Connection, run: RunKey, metric: str) -> str:
+    """Why no checkpoint can be ranked by this metric, with the names that the user may have meant."""
+    in_saves = sorted(sql.scalars(sa.select(scores.c.metric).filter_by(run_id=run.id).distinct()))
+    in_log = series.metric_names(sql, run)
+    absent = f"no checkpoint of {run} has the metric {metric}"
+    if metric in in_log:
+        return f"{absent}: it is logged, but as a number at none of their steps"
+    if not (names := [name for name in dict.fromkeys(in_saves + in_log) if name != metric]):
+        return f"{absent}, and the run has no other metric"
+    more = f" and {len(names) - _NAMES_LISTED:,} more" * (len(names) > _NAMES_LISTED)
+    return f"{absent}; the run has {', '.join(names[:_NAMES_LISTED])}{more}"

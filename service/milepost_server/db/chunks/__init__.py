@@ -1,0 +1,1 @@
+"""Stored objects, and the uploads and leases that keep them."""

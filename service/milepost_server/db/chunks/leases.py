@@ -1,0 +1,59 @@
+"""Leases: how a running load keeps its chunks from collection."""
+
+import contextlib
+import secrets
+import time
+
+import sqlalchemy as sa
+
+from milepost_core.protocol.catalog import Lease, Selector
+from milepost_core.protocol.errors import NotFound, RecorderError
+from milepost_server.db.catalog import entries
+from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.database import Database
+from milepost_server.db.tables import leases
+
+
+def take(database: Database, run: RunKey, selector: Selector, lease_secs: float) -> Lease:
+    """Resolve the selector and lease its entry in one step, so that retention cannot come between."""
+    uid = secrets.token_hex(16)
+    with database.locked(run.project.id) as sql:
+        found = entries.find(sql, run, selector)
+        expires_at = time.time() + lease_secs
+        sql.execute(
+            sa.insert(leases).values(
+                uid=uid, project_id=run.project.id, entry_id=found.id, expires_at=expires_at
+            )
+        )
+        return Lease(uid, entries.describe(sql, run, [found])[0], found.manifest, lease_secs)
+
+
+def renew(database: Database, project: ProjectKey, uid: str, lease_secs: float) -> None:
+    with database.locked(project.id) as sql:
+        mine = sa.update(leases).filter_by(uid=uid, project_id=project.id)
+        if not sql.execute(mine.values(expires_at=time.time() + lease_secs)).rowcount:
+            raise NotFound("the lease has expired", "lease_expired")
+
+
+def end(database: Database, project: ProjectKey, uid: str) -> None:
+    with database.write() as sql:
+        sql.execute(sa.delete(leases).filter_by(uid=uid, project_id=project.id))
+
+
+class Held:
+    """The lease of a read that the service does itself."""
+
+    def __init__(self, database: Database, run: RunKey, selector: Selector, lease_secs: float) -> None:
+        self._database, self._project = database, run.project
+        self.lease, self._renewed = take(database, run, selector, lease_secs), time.monotonic()
+
+    def renew_if_due(self) -> None:
+        if time.monotonic() - self._renewed > self.lease.lease_secs / 4:
+            self._renewed = time.monotonic()
+            with contextlib.suppress(RecorderError):  # if chunks are then gone, reading them fails
+                renew(self._database, self._project, self.lease.id, self.lease.lease_secs)
+
+    def close(self) -> None:
+        with contextlib.suppress(RecorderError):  # then it runs out
+            end(self._database, self._project, self.lease.id)

@@ -1,0 +1,145 @@
+"""Transactions that behave alike on SQLite and PostgreSQL."""
+
+import contextlib
+import functools
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from milepost_core.protocol.errors import InvalidRequest, ServiceUnavailable
+from milepost_server.db.tables import projects
+
+_LOCK_WAIT_SECS = 60
+_POOL = {"pool_size": 10, "max_overflow": 10, "pool_timeout": _LOCK_WAIT_SECS, "hide_parameters": True}
+
+_POSTGRES_OPTIONS = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "60000"}
+# A replica that freezes loses its locks, and those who wait for them do not use up the pool meanwhile.
+_POSTGRES_BOUNDS = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
+_LOCK = sa.select(projects.c.id).filter_by(id=sa.bindparam("id")).with_for_update(key_share=True)
+
+
+class Watermark:
+    """The highest record that this process knows to be written. A database that lacks it has gone back."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        # Until the database has been checked against the store, nothing more may be recorded.
+        self.in_doubt = False
+
+    def raise_to(self, number: int) -> None:
+        self.number = max(self.number, number)
+
+    def doubt(self, *_: object) -> None:
+        self.in_doubt = True
+
+
+def watermark(sql: sa.Connection) -> Watermark:
+    mark: Watermark = sql.get_execution_options()["watermark"]
+    return mark
+
+
+class Database:
+    def __init__(self, url: str | Path) -> None:
+        parsed = sa.URL.create("sqlite", database=str(url)) if isinstance(url, Path) else _parse(url)
+        self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        if self.is_sqlite:
+            self._engine = sa.create_engine(parsed, connect_args={"timeout": _LOCK_WAIT_SECS}, **_POOL)
+            sa.event.listen(self._engine, "connect", _prepare_sqlite)
+        else:
+            parsed = parsed.set(drivername="postgresql+psycopg", query={**_POSTGRES_OPTIONS, **parsed.query})
+            self._engine = sa.create_engine(parsed, pool_pre_ping=True, **_POOL)
+        self.watermark = Watermark()
+        self._engine.update_execution_options(watermark=self.watermark)
+        # A failover or a restore shows first as a broken connection.
+        sa.event.listen(self._engine, "invalidate", self.watermark.doubt)
+        # SQLite's own writers poll for their turn, and one can starve; this process's writers queue here.
+        self._writers = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        """A consistent view, which blocks nobody."""
+        with self._transaction("BEGIN", "REPEATABLE READ") as sql:
+            yield sql
+
+    @contextlib.contextmanager
+    def write(self) -> Iterator[sa.Connection]:
+        with self._writers, self._transaction("BEGIN IMMEDIATE", "READ COMMITTED") as sql:
+            if not self.is_sqlite:
+                sql.exec_driver_sql(_POSTGRES_BOUNDS)
+            yield sql
+
+    @contextlib.contextmanager
+    def locked(self, project_id: int) -> Iterator[sa.Connection]:
+        """The one transaction at a time that may change a project's holds, tags, attempts or versions.
+
+        Locking single rows would not do: `UPDATE … WHERE NOT EXISTS (hold)` misses a hold being added.
+        """
+        with self.write() as sql:
+            if not self.is_sqlite:
+                sql.execute(_LOCK, {"id": project_id})
+            yield sql
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextlib.contextmanager
+    def _transaction(self, sqlite_begin: str, isolation: str) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.connect() as sql:
+                if self.is_sqlite:
+                    sql.exec_driver_sql(sqlite_begin)
+                else:
+                    sql.execution_options(isolation_level=isolation)
+                yield sql
+                sql.commit()
+        except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
+            cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise ServiceUnavailable(f"the database is not available: {cause}") from error
+
+
+def insert_new(sql: sa.Connection, table: sa.Table) -> sa.Insert:
+    """An INSERT that skips rows which are there already."""
+    return _insert_new(sql.dialect.name, table)
+
+
+@functools.cache
+def _insert_new(dialect: str, table: sa.Table) -> sa.Insert:
+    if dialect == "sqlite":
+        return sqlite.insert(table).on_conflict_do_nothing()
+    return postgresql.insert(table).on_conflict_do_nothing()
+
+
+def _parse(url: str) -> sa.URL:
+    with contextlib.suppress(sa.exc.ArgumentError, ValueError):
+        parsed = sa.make_url(url)
+        backend = parsed.get_backend_name()
+        if backend in ("postgresql", "postgres"):
+            return parsed
+        if backend == "sqlite" and parsed.database not in (None, "", ":memory:"):
+            return parsed.set(drivername="sqlite")
+    raise InvalidRequest(
+        "MILEPOST_DATABASE_URL must be postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"
+    )
+
+
+def _prepare_sqlite(connection: sqlite3.Connection, _: Any) -> None:
+    connection.isolation_level = None  # transactions begin only where this module says
+    deadline = time.monotonic() + _LOCK_WAIT_SECS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            # Two first starts at once: this pragma fails at once rather than wait for the other.
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+    connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA fullfsync = ON")
+    connection.execute("PRAGMA foreign_keys = ON")

@@ -1,0 +1,1 @@
+"""Totals and overviews, for the stats routes and the dashboard."""

@@ -1,0 +1,141 @@
+"""The rows of the lists of projects and runs, in a fixed number of queries however many there are."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from milepost_core.analysis import points
+from milepost_core.protocol import wire
+from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.catalog.runs import state_of
+from milepost_server.db.database import Database
+from milepost_server.db.tables import attempts, blocks, entries, holds, objects, projects, runs, uploads
+from milepost_server.db.telemetry.series import REACH, STEPS
+
+# Where a run's loss may be, the better place last: a series, its rows, and the column in them.
+_LOSSES = (("loss", points.METRIC_ROW, 0), (STEPS, points.STEP_ROW, points.LOSS))
+_TAIL_POINTS = 128
+
+
+def of_projects(database: Database, only: str | None, lease_secs: float) -> list[dict[str, Any]]:
+    reached = [] if only is None else [projects.c.name == only]
+    living = (runs.c.project_id == projects.c.id) & runs.c.name.is_not(None)
+    totals = sa.select(projects.c.name, sa.func.count(runs.c.id), sa.func.max(runs.c.heartbeat_at))
+    unended = sa.select(projects.c.name, runs.c.state, runs.c.heartbeat_at).join(runs, living)
+    with database.read() as sql:
+        rows = sql.execute(totals.outerjoin(runs, living).where(*reached).group_by(projects.c.name)).all()
+        states = Counter(
+            (row.name, state_of(row, lease_secs))
+            for row in sql.execute(unended.where(*reached, runs.c.state == "running"))
+        )
+    return [
+        {"name": name, "runs": count, "running": states[name, "running"], "heartbeat_at": heartbeat_at}
+        for name, count, heartbeat_at in rows
+    ]
+
+
+def of_runs(database: Database, project: ProjectKey, lease_secs: float) -> list[dict[str, Any]]:
+    totals = (
+        sa.select(
+            entries.c.run_id,
+            sa.func.sum(entries.c.full_bytes).label("logical_bytes"),
+            sa.func.max(entries.c.version).filter(entries.c.superseded_at.is_(None)).label("version"),
+        )
+        .where(entries.c.run_id.in_(_living(project)))
+        .group_by(entries.c.run_id)
+        .subquery()
+    )
+    query = (
+        sa.select(runs.c.id, runs.c.name, runs.c.state, runs.c.heartbeat_at)
+        .add_columns(totals.c.logical_bytes, totals.c.version, entries.c.step, entries.c.created_at)
+        .outerjoin(totals, totals.c.run_id == runs.c.id)
+        .outerjoin(entries, (entries.c.run_id == runs.c.id) & (entries.c.version == totals.c.version))
+        .where(runs.c.id.in_(_living(project)))
+    )
+    with database.read() as sql:
+        rows, steps, losses = sql.execute(query).all(), _last_steps(sql, project), _last_losses(sql, project)
+    return [
+        {
+            "name": row.name,
+            "state": state_of(row, lease_secs),
+            "heartbeat_at": row.heartbeat_at,
+            "step": steps.get(row.id, row.step),
+            "loss": losses.get(row.id),
+            "version": row.version,
+            "saved_at": row.created_at,
+            "logical_bytes": int(row.logical_bytes or 0),
+        }
+        for row in rows
+    ]
+
+
+def stored_bytes(database: Database, project: ProjectKey) -> dict[str, int]:
+    """What `catalog.stats` counts for one run, for each by name. It reads every hold, so it comes apart."""
+    named = (
+        sa.select(entries.c.run_id, holds.c.digest)
+        .join_from(entries, uploads, uploads.c.entry_id == entries.c.id)
+        .join(holds)
+        .where(entries.c.run_id.in_(_living(project)))
+        .distinct()
+        .cte()
+    )
+    chosen = (objects.c.project_id == project.id) & objects.c.chosen.is_not(None)
+    base = sa.select(objects.c.base).where(chosen, objects.c.digest == named.c.digest).scalar_subquery()
+    needed = sa.select(named).union(sa.select(named.c.run_id, base)).subquery()
+    size = sa.select(objects.c.size).where(chosen, objects.c.digest == needed.c.digest).scalar_subquery()
+    query = (
+        sa.select(runs.c.name, sa.func.sum(size))
+        .join_from(needed, runs, runs.c.id == needed.c.run_id)
+        .group_by(runs.c.name)
+    )
+    with database.read() as sql:
+        return {name: int(total or 0) for name, total in sql.execute(query)}
+
+
+def _living(project: ProjectKey) -> sa.Select[Any]:
+    own = runs.alias()
+    return sa.select(own.c.id).where(own.c.project_id == project.id, own.c.name.is_not(None))
+
+
+def _in_history(table: sa.FromClause) -> sa.ColumnElement[bool]:
+    own = (table.c.run_id == attempts.c.run_id) & (table.c.attempt == attempts.c.number)
+    return own & (table.c.first_step <= attempts.c.last_step)
+
+
+def _last_steps(sql: sa.Connection, project: ProjectKey) -> dict[int, int]:
+    query = (
+        sa.select(attempts.c.run_id, sa.func.max(REACH))
+        .join(blocks, _in_history(blocks))
+        .where(attempts.c.run_id.in_(_living(project)))
+        .group_by(attempts.c.run_id)
+    )
+    return {row[0]: row[1] for row in sql.execute(query)}
+
+
+def _last_losses(sql: sa.Connection, project: ProjectKey) -> dict[int, float | str]:
+    losses = {}
+    for name, row_type, index in _LOSSES:
+        for run_id, until, data in sql.execute(_tails(project, name, _TAIL_POINTS * row_type.itemsize)):
+            steps, values = points.column(np.frombuffer(data, row_type), index)
+            if len(values := values[steps <= until]):
+                losses[run_id] = wire.number(values[-1])
+    return losses
+
+
+def _tails(project: ProjectKey, name: str, size: int) -> sa.Executable:
+    """The end of what each attempt has in the history of a series, oldest attempt first."""
+    other = blocks.alias()
+    last = sa.select(sa.func.max(other.c.first_step)).where(_in_history(other), other.c.series == name)
+    length = sa.func.length(blocks.c.points)
+    # A block that a later attempt has cut comes whole, since the cut may lie anywhere in it.
+    start = sa.case(((blocks.c.last_step <= attempts.c.last_step) & (length > size), length - size), else_=0)
+    tail = sa.func.substr(blocks.c.points, start + 1, type_=sa.LargeBinary)
+    own = (blocks.c.run_id == attempts.c.run_id) & (blocks.c.attempt == attempts.c.number)
+    return (
+        sa.select(attempts.c.run_id, attempts.c.last_step, tail)
+        .join_from(attempts, blocks, own & (blocks.c.series == name))
+        .where(attempts.c.run_id.in_(_living(project)), blocks.c.first_step == last.scalar_subquery())
+        .order_by(attempts.c.number)
+    )

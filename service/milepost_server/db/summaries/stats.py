@@ -1,0 +1,36 @@
+"""How much a run or a project holds."""
+
+import sqlalchemy as sa
+
+from milepost_core.protocol.catalog import ProjectStats, Stats
+from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.database import Database
+from milepost_server.db.tables import entries, holds, objects, runs, uploads
+
+_TOTAL_SIZE = sa.select(sa.func.coalesce(sa.func.sum(objects.c.size), 0))
+
+
+def of_run(database: Database, run: RunKey) -> Stats:
+    with database.read() as sql:
+        return _measure(sql, run.project, entries.c.run_id == run.id)
+
+
+def of_project(database: Database, project: ProjectKey) -> ProjectStats:
+    living = sa.select(runs.c.id).where(runs.c.project_id == project.id, runs.c.name.is_not(None))
+    with database.read() as sql:
+        stats = _measure(sql, project, entries.c.run_id.in_(living))
+        everything = sql.execute(_TOTAL_SIZE.where(objects.c.project_id == project.id)).scalar_one()
+    return ProjectStats(**vars(stats), other_bytes=int(everything) - stats.stored_bytes)
+
+
+def _measure(sql: sa.Connection, project: ProjectKey, which: sa.ColumnElement[bool]) -> Stats:
+    totals = (sa.func.count(), sa.func.count(entries.c.delta_from), sa.func.sum(entries.c.full_bytes))
+    count, deltas, logical = sql.execute(sa.select(*totals).select_from(entries).where(which)).one()
+    named = (
+        sa.select(holds.c.digest).join(uploads).join(entries, entries.c.id == uploads.c.entry_id).where(which)
+    )
+    chosen = (objects.c.project_id == project.id, objects.c.chosen.is_not(None))
+    bases = sa.select(objects.c.base).where(*chosen, objects.c.digest.in_(named))
+    stored = sql.execute(_TOTAL_SIZE.where(*chosen, objects.c.digest.in_(named.union(bases)))).scalar_one()
+    return Stats(count, count - deltas, deltas, int(logical or 0), int(stored))

@@ -1,1 +1,0 @@
-"""Puts the routes on a socket, in one process or several."""

@@ -1,0 +1,1 @@
+"""Work that no request asks for: collection, scrubbing and copying."""

@@ -1,0 +1,1 @@
+"""The catalog's copy in the bucket, and recovery from it."""

@@ -1,1 +1,0 @@
-"""Work on stored chunks that no single request asks for."""

@@ -1,1 +1,0 @@
-"""Rebuilding the catalogue from the store."""

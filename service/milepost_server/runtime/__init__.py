@@ -1,0 +1,1 @@
+"""The service as a process: its commands, its socket, its workers and its log."""

@@ -1,0 +1,1 @@
+"""What a route does when it needs both the database and the store."""

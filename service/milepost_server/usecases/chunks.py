@@ -1,0 +1,80 @@
+"""The service's own reading of stored chunks."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from milepost_core.engine.codec import Codec
+from milepost_core.engine.workers import Buffer
+from milepost_core.format.chunk import Bytes, Header
+from milepost_core.protocol.errors import IntegrityError
+from milepost_core.protocol.uploads import Locations
+from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.chunks import objects
+from milepost_server.db.chunks.objects import StoredObject
+from milepost_server.service import Service
+
+
+class StoredChunks:
+    """A project's chunks, as a source for the load pipeline."""
+
+    def __init__(self, service: Service, project: ProjectKey) -> None:
+        self._service, self._project = service, project
+
+    def expect(self, digests: Sequence[str]) -> None:
+        pass
+
+    def fetch(self, digest: str, buffer: Buffer) -> Bytes:
+        return self._get(objects.locate(self._service.database, self._project, [digest]).get(digest))
+
+    def distrust(self, digest: str) -> None:
+        self.inspect(digest)
+
+    def sign(self, digests: Sequence[str]) -> Locations:
+        store, ttl_secs = self._service.store, self._service.settings.url_ttl_secs
+        found = objects.locate(self._service.database, self._project, digests)
+        return Locations({digest: store.sign_get(item.key, ttl_secs) for digest, item in found.items()})
+
+    def inspect(self, digest: str) -> bool:
+        """Decode a chunk and its base from the store, and record what that shows. True if it is sound.
+
+        A store that cannot be reached raises, and so marks nothing.
+        """
+        found = objects.locate(self._service.database, self._project, [digest])
+        if (item := found.get(digest)) is None:
+            return False
+        base = None
+        if item.base and (
+            item.base not in found or (base := self._decode(item.base, found[item.base], None)) is None
+        ):
+            return False
+        return self._decode(digest, item, base) is not None
+
+    def decode_base(self, digest: str, buffer: Buffer) -> Bytes | None:
+        """A chunk that is stored alone; None if it is not, or turns out to be damaged."""
+        found = objects.locate(self._service.database, self._project, [digest])
+        return (
+            self._decode(digest, found[digest], None, buffer) if objects.can_be_base(found, digest) else None
+        )
+
+    def _decode(
+        self, digest: str, item: StoredObject, base: Bytes | None, buffer: Buffer | None = None
+    ) -> Bytes | None:
+        raw = None
+        for _ in range(2):  # bytes that were damaged on the way come right when fetched again
+            with contextlib.suppress(IntegrityError):
+                data = self._get(item)
+                header = Header.parse(data)
+                if (header.digest, header.base) == (digest, item.base):
+                    raw = Codec().decode(data, (buffer or Buffer(0)).take(header.size), base)
+                    break
+        if item.damaged != (raw is None):
+            objects.set_damaged(self._service.database, self._project, item, raw is None)
+        return raw
+
+    def _get(self, item: StoredObject | None) -> Bytes:
+        data = self._service.store.get(item.key) if item else None
+        if data is None:
+            raise IntegrityError("the store does not have it")
+        return np.frombuffer(data, np.uint8)

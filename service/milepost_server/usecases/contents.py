@@ -1,0 +1,76 @@
+"""What a checkpoint holds, and how two differ."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from milepost_core.engine import diff, reader
+from milepost_core.engine.tensors import Write
+from milepost_core.format.manifest import StoredTensor
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Selector
+from milepost_core.protocol.errors import ServiceUnavailable
+from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.chunks import leases
+from milepost_server.service import Service
+from milepost_server.usecases.chunks import StoredChunks
+
+# Measuring holds whole tensors in memory and keeps a core busy, and saves matter more.
+_MEASURING = threading.Semaphore(2)
+_FATES = ("added", "removed", "reshaped", "changed", "unchanged")
+
+
+def describe(service: Service, run: RunKey, version: int) -> dict[str, Any]:
+    with _opened(service, run, version) as (manifest, _):
+        return {
+            "tensors": [_tensor(name, tensor) for name, tensor in manifest.named_tensors().items()],
+            "files": manifest.files.describe() if manifest.files else [],
+        }
+
+
+def compare(service: Service, run: RunKey, before: int, after: int, distances: bool) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        if distances:
+            if not _MEASURING.acquire(timeout=5):
+                raise ServiceUnavailable("the service is busy measuring other checkpoints; try again soon")
+            stack.callback(_MEASURING.release)
+        old, new = (stack.enter_context(_opened(service, run, version)) for version in (before, after))
+        found = diff.compare(old, new, distances)
+    olds, news = old[0].named_tensors(), new[0].named_tensors()
+    tensors = [
+        {
+            **_tensor(name, news.get(name) or olds[name]),
+            "fate": fate,
+            "shape_before": olds[name].shape if fate == "reshaped" and name in olds else None,
+            **wire.plain(found.distances.get(name, {})),
+        }
+        for fate in _FATES
+        for name in getattr(found, fate)
+    ]
+    return {"tensors": tensors, "files": found.files}
+
+
+def _tensor(name: str, tensor: StoredTensor) -> dict[str, Any]:
+    return {
+        "name": name,
+        "dtype": tensor.dtype,
+        "shape": tensor.shape,
+        "bytes": tensor.nbytes,
+        "has_nan": tensor.has_nan,
+    }
+
+
+@contextlib.contextmanager
+def _opened(service: Service, run: RunKey, version: int) -> Iterator[diff.Side]:
+    """Under a lease, so that a checkpoint deleted meanwhile does not look damaged."""
+    source = StoredChunks(service, run.project)
+    held = leases.Held(service.database, run, Selector(version=version), service.settings.lease_secs)
+
+    def read(sinks: Mapping[int, Write]) -> None:
+        held.renew_if_due()
+        reader.read(manifest, reader.into_tensors(manifest, sinks), source, reader.NoCache(), lambda _: None)
+
+    with contextlib.closing(held):
+        manifest = reader.read_manifest(source, held.lease.manifest)
+        yield manifest, read

@@ -1,0 +1,79 @@
+"""The steps of an upload that involve both the catalogue and the store. No transaction spans store I/O."""
+
+import logging
+from collections.abc import Sequence
+
+from milepost_core.engine import reader
+from milepost_core.protocol.catalog import Entry
+from milepost_core.protocol.errors import IntegrityError, RecorderError
+from milepost_core.protocol.uploads import Commit, Confirmed, NewObject, SignedPut, SignedPuts, Upload
+from milepost_server.db.catalog import commits, retention
+from milepost_server.db.chunks import objects, uploads
+from milepost_server.db.chunks.uploads import UploadKey
+from milepost_server.journal import writer as mirror
+from milepost_server.service import Service
+from milepost_server.usecases.chunks import StoredChunks
+
+_log = logging.getLogger(__name__)
+
+
+def committed(service: Service, upload: UploadKey) -> Entry | None:
+    """The answer to a repeat. The first try may have ended between its transaction and its record."""
+    if (entry := commits.committed(service.database, upload)) is not None:
+        mirror.flush(service, upload.run.id)
+    return entry
+
+
+def open_upload(service: Service, upload: UploadKey) -> Upload:
+    lease_secs = service.settings.lease_secs
+    if (entry := committed(service, upload)) is None:
+        uploads.open_or_renew(service.database, upload, lease_secs)
+    return Upload(service.store.checksum, lease_secs, entry)
+
+
+def sign(service: Service, upload: UploadKey, wanted: Sequence[NewObject]) -> SignedPuts:
+    ttl_secs = service.settings.url_ttl_secs
+    puts = []
+    reserved, stored = uploads.reserve(service.database, upload, wanted, ttl_secs)
+    for new, suffix in reserved:
+        key = objects.key_of(upload.run.project, new.digest, suffix)
+        puts.append(
+            SignedPut(suffix, new.digest, *service.store.sign_put(key, new.size, new.checksum, ttl_secs))
+        )
+    settled = {*stored, *(put.digest for put in puts)}
+    return SignedPuts(puts, [new.digest for new in wanted if new.digest not in settled], stored)
+
+
+def confirm(service: Service, upload: UploadKey, ids: Sequence[str]) -> Confirmed:
+    pending = uploads.pending(service.database, upload, ids)
+    sizes = service.store.sizes([item.key for item in pending])
+    there = {item.suffix for item, size in zip(pending, sizes, strict=True) if size == item.size}
+    uploads.confirm(service.database, upload, there, service.settings.gc_grace_secs)
+    return Confirmed([item.suffix for item in pending if item.suffix not in there])
+
+
+def commit(service: Service, upload: UploadKey, wanted: Commit) -> Entry:
+    database, lease_secs = service.database, service.settings.lease_secs
+    if (entry := committed(service, upload)) is not None:
+        return entry
+    try:
+        manifest = reader.read_manifest(StoredChunks(service, upload.run.project), wanted.manifest)
+    except IntegrityError as error:
+        raise uploads.incomplete(f"the manifest cannot be read ({error})") from error
+    checked = uploads.check_complete(
+        database, upload, [wanted.manifest, *{c.digest for c in manifest.chunks}]
+    )
+    contents = commits.Contents(
+        kind=manifest.kind,
+        full_bytes=manifest.full_bytes,
+        num_tensors=len(manifest.named_tensors()),
+        has_nan=any(tensor.has_nan for tensor in manifest.tensors),
+    )
+    entry, retention_is_due = commits.commit(database, upload, checked, wanted, contents, lease_secs)
+    try:
+        if retention_is_due:
+            entry.warnings.extend(retention.after_commit(database, upload.run, entry.version))
+    except RecorderError as error:  # the entry is safe, and collection will see that retention is due
+        _log.warning("retention for %s must wait: %s", upload.run, error)
+    mirror.flush(service, upload.run.id)
+    return entry

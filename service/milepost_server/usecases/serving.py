@@ -1,0 +1,54 @@
+"""A checkpoint being downloaded as one stream of bytes."""
+
+from collections.abc import Generator, Sequence
+
+import blake3
+
+from milepost_core.engine import reader
+from milepost_core.files import layout
+from milepost_core.protocol.catalog import Selector
+from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.chunks import leases
+from milepost_server.service import Service
+from milepost_server.usecases.chunks import StoredChunks
+
+_PART_BYTES = 1 << 20
+
+
+class Download:
+    """It holds a lease until it is closed."""
+
+    def __init__(
+        self, service: Service, run: RunKey, selector: Selector, keys: Sequence[str] | None, file: str | None
+    ) -> None:
+        self._held = leases.Held(service.database, run, selector, service.settings.lease_secs)
+        lease = self._held.lease
+        self.entry, self._source = lease.entry, StoredChunks(service, run.project)
+        try:
+            self._manifest = reader.read_manifest(self._source, lease.manifest)
+            stem = f"{run.name}-{self.entry.version}"
+            layouts = layout.files_of(self._manifest, stem, keys)
+            self.is_tar = file is None and keys is None and self.entry.kind == "folder"
+            if self.is_tar:
+                self.layout = layout.as_tar(layouts, stem, self.entry.created_at)
+            else:
+                self.layout = layouts[0] if file is None else layout.one_of(layouts, file)
+        except BaseException:
+            self.close()
+            raise
+        # From where each byte comes, so that it also changes if a later release lays the bytes out anew.
+        tag = blake3.blake3(lease.manifest.encode())
+        for segment in self.layout.segments:
+            tag.update(segment if isinstance(segment, bytes) else repr(segment).encode())
+        self.etag = f'"{tag.hexdigest(16)}"'
+
+    def read(self, start: int, stop: int) -> Generator[bytes, None, None]:
+        for window in layout.stream(
+            self.layout, self._manifest, reader.ChunkReader(self._source), start, stop
+        ):
+            for at in range(0, len(window), _PART_BYTES):
+                self._held.renew_if_due()
+                yield bytes(memoryview(window)[at : at + _PART_BYTES])
+
+    def close(self) -> None:
+        self._held.close()
