@@ -19,11 +19,12 @@ test: $(VENV)/.has-server $(VENV)/.has-test
 test-slow: $(VENV)/.has-server $(VENV)/.has-test
 	$(PYTEST) -m slow $(ARGS)
 
-lint: $(VENV)/.has-server $(VENV)/.has-test $(VENV)/.has-lint
+lint: tools $(VENV)/.has-server $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	.tools/bin/biome lint --error-on-warnings
 
 # The second half shapes a network namespace, which needs root and iproute2.
 bench: bench-peers
@@ -33,10 +34,10 @@ bench: bench-peers
 bench-%: $(VENV)/.has-server $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.$*
 
-# The S3 servers that the tests start, and the checker for docker-compose.yml.
+# The S3 servers that the tests start, the checker for docker-compose.yml, and the linter for JavaScript.
 tools:
-	test -x .tools/bin/minio -a -x .tools/bin/weed -a -x .tools/bin/docker-compose || \
-		micromamba create --yes --quiet --prefix $(CURDIR)/.tools -c conda-forge minio-server seaweedfs docker-compose
+	test -x .tools/bin/minio -a -x .tools/bin/weed -a -x .tools/bin/docker-compose -a -x .tools/bin/biome || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/.tools -c conda-forge minio-server seaweedfs docker-compose biome
 
 # The versions that the image installs.
 lock: $(VENV)/.has-lint

@@ -19,6 +19,7 @@ BACKENDS = ["sqlite-folder", "postgres-minio", "postgres-seaweedfs"]
 SLOW = (
     "tests/background/test_kills.py",
     "tests/faults/test_faults.py",
+    "tests/frozen/test_old_client.py",
     "tests/packaging/test_install.py",
     "tests/service/test_schemathesis.py",
     "tests/storage/test_races.py",

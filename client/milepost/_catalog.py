@@ -4,10 +4,9 @@ import contextlib
 import functools
 import os
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
-from urllib.parse import quote
 
 from milepost._client import download
-from milepost._client.routes import Link
+from milepost._client.routes import RunClient
 from milepost._session.connection import Connection
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import CheckpointNotFound, InvalidRequest
@@ -15,8 +14,8 @@ from milepost_core.engine import diff
 from milepost_core.engine.diff import Diff
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry, Selector
-from milepost_core.protocol.fields import Name, Version
-from milepost_core.protocol.references import parse_checkpoint, parse_ref
+from milepost_core.protocol.fields import Version
+from milepost_core.protocol.references import parse_ref
 
 Label: TypeAlias = str | os.PathLike[str] | None
 
@@ -53,53 +52,61 @@ def selector(name: Label, given: Selectors) -> Selector:
     return wire.parse(Selector, fields)
 
 
-def locate(link: Link, checkpoint: str) -> tuple[Link, Selector]:
-    """Where a name such as `project/run@12` leads, on the service of `link`."""
-    address, picked = parse_checkpoint(checkpoint)
-    return Link(link.api, address), picked
-
-
-class Catalogue:
+class Catalog:
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._link = connection, connection.link
+        self._connection, self._client = connection, connection.client
 
     def entries(
         self, name: Label = None, *, tag: str | None = None, step: int | None = None, superseded: bool = False
     ) -> list[CheckpointEntry]:
-        """The entries that match, oldest first. `superseded` adds those that a resume left behind."""
+        """The entries of that name, tag and step, oldest first. `superseded` adds those left behind."""
         picked = selector(name, {"tag": tag, "step": step})
-        filters: dict[str, Any] = {
-            "name": picked.name,
-            "tag": picked.tag,
-            "step": picked.step,
-            "superseded": bool(superseded),
-        }
-        return [
-            self._lazy(entry)
-            for entry in self._link.api.pages(Entry, f"{self._link.path}/checkpoints", **filters)
-        ]
+        found = self._client.entries(
+            name=picked.name, tag=picked.tag, step=picked.step, superseded=bool(superseded)
+        )
+        return list(map(self._lazy, found))
 
     def entry(self, name: Label = None, **selectors: Unpack[Selectors]) -> CheckpointEntry:
-        """The newest entry that matches, or `CheckpointNotFound`."""
-        return self._lazy(self._link.find(selector(name, selectors)))
+        """The newest entry that matches all that is given.
+
+        Args:
+            name: The label that it was saved with.
+            selectors: `version`, `tag`, `step`, `healthy=True`, and `best`. With `best=True` the run's
+                retention metric ranks the entries, and `best=("acc", "max")` names another.
+
+        Raises:
+            CheckpointNotFound: No entry matches.
+        """
+        return self._lazy(self._client.find(selector(name, selectors)))
 
     def latest(self, name: Label = None) -> CheckpointEntry | None:
-        """None only if the service itself says that there is none."""
+        """The newest entry, or the newest of that name. None only if the service says that there is none."""
         try:
             return self.entry(name)
         except CheckpointNotFound:
             return None
 
     def tag(self, version: int, tag: str, move: bool = False) -> CheckpointEntry:
-        """Tag an entry, which keeps it from retention. `move` takes the tag off all others."""
-        return self._lazy(self._link.call(Entry, "PUT", self._tag_route(version, tag), move=bool(move)))
+        """Tag a version, which keeps it from retention. `move` takes the tag off all others.
+
+        Raises `CheckpointNotFound` if there is no such version, as do `untag`, `delete` and `diff`.
+        """
+        self._connection.check_writable()
+        return self._lazy(self._client.tag(version, tag, bool(move)))
 
     def untag(self, version: int, tag: str) -> CheckpointEntry:
-        return self._lazy(self._link.call(Entry, "DELETE", self._tag_route(version, tag)))
+        """Take a tag off a version, if it has it."""
+        self._connection.check_writable()
+        return self._lazy(self._client.untag(version, tag))
 
     def delete(self, version: int, force: bool = False) -> None:
-        """Delete an entry; no other depends on it. A tagged one needs `force`."""
-        self._link.api.delete(self._link.path + self._route_to_change(version), force=bool(force))
+        """Delete a version. No other checkpoint depends on it.
+
+        Raises:
+            Conflict: It is tagged, or a fork has yet to resume from it, and `force` is False.
+        """
+        self._connection.check_writable()
+        self._client.delete_entry(version, bool(force))
 
     def diff(self, a: int | str | Entry, b: int | str | Entry, *, distances: bool = False) -> Diff:
         """What became of each tensor from `a` to `b`: versions, entries, or names such as `project/run@best`.
@@ -116,23 +123,16 @@ class Catalogue:
             )
             return diff.compare(before, after, distances)
 
-    def _resolve(self, ref: int | str | Entry) -> tuple[Link, Selector]:
+    def _resolve(self, ref: int | str | Entry) -> tuple[RunClient, Selector]:
         if isinstance(ref, str) and "/" in ref:
-            return locate(self._link, ref)
+            return self._client.checkpoint(ref)
         if isinstance(ref, str):
-            return self._link, parse_ref(ref.removeprefix("@"))
+            return self._client, parse_ref(ref.removeprefix("@"))
         if isinstance(ref, Entry):
             return self._resolve(reference(ref))
-        return self._link, Selector(version=wire.parse(Version, ref, "version"))
-
-    def _route_to_change(self, version: int) -> str:
-        self._connection.check_writable()
-        return f"/checkpoints/{wire.parse(Version, version, 'version')}"
-
-    def _tag_route(self, version: int, tag: str) -> str:
-        return f"{self._route_to_change(version)}/tags/{quote(wire.parse(Name, tag, 'tag'), safe='')}"
+        return self._client, Selector(version=wire.parse(Version, ref, "version"))
 
     def _lazy(self, entry: Entry) -> CheckpointEntry:
         return CheckpointEntry._lazy(
-            entry, functools.partial(self._link.find, Selector(version=entry.version), True)
+            entry, functools.partial(self._client.find, Selector(version=entry.version), True)
         )

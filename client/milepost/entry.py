@@ -1,4 +1,4 @@
-"""A checkpoint's entry in the catalogue, as the recorder gives it."""
+"""A checkpoint's entry in the catalog, as the recorder gives it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -41,6 +41,7 @@ class CheckpointEntry(Entry):
 
     @property
     def files(self) -> list[FileInfo]:
+        """The files of a checkpoint that was made from files."""
         return [] if self.kind == "record" else self._detail().files or []
 
     def __reduce__(self) -> tuple[object, ...]:

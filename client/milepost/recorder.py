@@ -8,11 +8,9 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, SupportsFloat, TypedDict, Unpack
 
-from milepost._catalog import Catalogue, Label, Selectors, label, selector
-from milepost._load import driver as loading
-from milepost._load import resuming
+from milepost._catalog import Catalog, Label, Selectors, label, selector
+from milepost._load import driver, resuming
 from milepost._progress import progress
-from milepost._save.saver import Order
 from milepost._state.capture.snapshot import snapshot
 from milepost._state.precision import PrecisionSettings, as_settings
 from milepost.entry import CheckpointEntry
@@ -20,6 +18,7 @@ from milepost.errors import InvalidRequest, UnsupportedRecord
 from milepost.run import ExperimentRun
 from milepost_core.engine.chunking import source_names
 from milepost_core.engine.deltas import Policy
+from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot, SplitSource
 from milepost_core.files import local
 from milepost_core.protocol import wire
@@ -37,11 +36,21 @@ class Description(TypedDict, total=False):
     timestamp_secs: float | None
 
 
-class RemoteCheckpointRecorder(Catalogue):
-    """Without a run, it opens the one that MILEPOST_RUN names.
+class RemoteCheckpointRecorder(Catalog):
+    """Saves and loads the checkpoints of a run.
 
-    Every `full_every`-th save of the same tensors is full, as is one of at most `delta_threshold_bytes`;
-    the others store differences. Both are hints, and neither affects what loads.
+        recorder = RemoteCheckpointRecorder(run)
+        recorder.record({"model": model}, step=100)
+        recorder.load(into={"model": model})
+
+    Args:
+        run: By default, it opens the one that MILEPOST_RUN names.
+        settings: The precision in which to store floats. By default each tensor keeps its own.
+        full_every: One save in this many is full, and the others store differences.
+        delta_threshold_bytes: A save of at most this size is full. Neither hint affects what loads.
+
+    Any call that asks the service may raise `AuthError` or `ServiceUnavailable`, and a wrong argument to
+    any call raises `InvalidRequest`.
     """
 
     def __init__(
@@ -76,40 +85,69 @@ class RemoteCheckpointRecorder(Catalogue):
         return "safetensors"
 
     def record(self, record: Any, name: Label = None, **description: Unpack[Description]) -> CheckpointEntry:
-        """Save a record, and return its entry once it is durable."""
-        return self._save(self._order(name, description), self._snapshot(record))
+        """Save a record, and return its entry once it is durable.
+
+            entry = recorder.record({"model": model, "optimizer": optimizer}, step=100, metrics={"loss": 0.2})
+
+        Args:
+            record: Tensors, containers, plain values, `Record`s and objects with `state_dict()`.
+            name: A label to find it by.
+            description: `step`, `tags`, `metrics` (numbers by name), `metadata` (JSON) and `timestamp_secs`.
+
+        Raises:
+            UnsupportedRecord: A value cannot be stored exactly. The message gives its path.
+            TooLarge: The save would pass the project's quota.
+        """
+        return self._save(self._request(name, description), self._snapshot(record))
 
     def save_item(self, item: Any, name: Label = None, **description: Unpack[Description]) -> CheckpointEntry:
         """As `record`, for plain items: it converts no `Record` and calls no `state_dict()`."""
-        return self._save(self._order(name, description), self._snapshot(item, convert_records=False))
+        return self._save(self._request(name, description), self._snapshot(item, convert_records=False))
 
     def record_async(
         self, record: Any, name: Label = None, **description: Unpack[Description]
     ) -> Future[CheckpointEntry]:
-        """Copy the record and return. The future resolves when the service has committed it."""
-        order, live = self._order(name, description), self._snapshot(record)
-        return self._connection.session().outbox.save_later(live, order)
+        """As `record`, but copy the record and return. The future resolves on the commit.
+
+            recorder.record_async({"model": model}, step=step)
+
+        An outage does not fail the save, which then waits in the spool.
+
+        Raises:
+            SpoolFull: The save before it can be neither sent nor spooled.
+            RecorderError: An earlier background save has failed. This save is then not made.
+        """
+        request, live = self._request(name, description), self._snapshot(record)
+        return self._connection.session().outbox.saves.save_later(live, request)
 
     def record_files(
         self, path: str | os.PathLike[str], name: Label = None, **description: Unpack[Description]
     ) -> CheckpointEntry:
-        """Save a file or a folder as one checkpoint. It comes back byte for byte."""
-        order = self._order(name, description)
+        """As `record`, for the file or folder at `path`, which comes back byte for byte.
+
+        Raises:
+            InvalidRequest: A file cannot be read, or changes during the save.
+        """
+        request = self._request(name, description)
         with local.reading(Path(path)) as files:
-            return self._save(order, files)
+            return self._save(request, files)
 
     def record_files_async(
         self, path: str | os.PathLike[str], name: Label = None, **description: Unpack[Description]
     ) -> Future[CheckpointEntry]:
-        """Copy the files into memory and return; they may then be changed or deleted."""
-        order = self._order(name, description)
+        """As `record_async`, for files. Once it returns, they may be changed or deleted."""
+        request = self._request(name, description)
         with local.reading(Path(path)) as files:
-            return self._connection.session().outbox.save_later(files, order)
+            return self._connection.session().outbox.saves.save_later(files, request)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Wait until every background save is committed, and raise the first failure not raised before."""
+        """Wait until every background save is committed, and raise the first failure not raised before.
+
+        Raises:
+            TimeoutError: `timeout` seconds have passed. The saves go on.
+        """
         if session := self._connection.unfinished():
-            session.outbox.wait_for_saves(timeout)
+            session.outbox.saves.wait(timeout)
 
     def load(
         self,
@@ -121,17 +159,30 @@ class RemoteCheckpointRecorder(Catalogue):
         strict: bool = True,
         **selectors: Unpack[Selectors],
     ) -> Any:
-        """The record of the newest entry that matches.
+        """The record of the newest entry that matches. Only what `keys` or `into` needs is fetched.
 
-        `keys` are globs over tensor names. `into` is a template to restore in place. With either, only
-        what is needed is fetched.
+            weights = recorder.load(best=("acc", "max"), keys="model.*")
+
+        Args:
+            name, selectors: As for `entry`.
+            device: Where to put new tensors. With "numpy", they load as arrays.
+            keys: Globs over tensor names.
+            into: A template to restore in place.
+            strict: With False, what does not fit the template is skipped.
+
+        Raises:
+            CheckpointNotFound: No entry matches.
+            DeserializeError: The checkpoint does not fit the template or the keys.
+            IntegrityError: Stored bytes are missing or damaged.
         """
         options = {"device": device, "keys": keys, "into": into, "strict": strict}
-        return loading.load(self._connection, self._link, selector(name, selectors), **options)[0]
+        return driver.load(self._connection, self._client, selector(name, selectors), **options)[0]
 
     def load_item(self, name: Label = None, **selectors: Unpack[Selectors]) -> Any:
         """As `load`, but a `Record` stays the item that it was turned into."""
-        return loading.load(self._connection, self._link, selector(name, selectors), convert_records=False)[0]
+        return driver.load(self._connection, self._client, selector(name, selectors), convert_records=False)[
+            0
+        ]
 
     def load_files(
         self,
@@ -144,20 +195,36 @@ class RemoteCheckpointRecorder(Catalogue):
     ) -> CheckpointEntry:
         """Write a checkpoint's files into a folder, whole or not at all, and return its entry.
 
-        A record, or the tensors that `keys` picks, are written as one safetensors file.
+        A record, or the tensors that `keys` picks, are written as one safetensors file. The other arguments
+        and the errors are those of `load`.
+
+        Raises:
+            InvalidRequest: The folder cannot be written, or a file exists and `overwrite` is False.
         """
-        return loading.load_files(self._connection, selector(name, selectors), Path(folder), keys, overwrite)
+        return driver.load_files(
+            self._connection, self._client, selector(name, selectors), Path(folder), keys, overwrite
+        )
 
     def resume(
         self, into: Any, *, name: Label = None, healthy: bool = False, strict: bool = True
     ) -> CheckpointEntry | None:
-        """Restore the latest checkpoint (else the fork's parent), and continue the run from there.
+        """Restore the latest checkpoint, or else the fork's parent, and continue the run from there.
 
-        Returns None only when the run has no checkpoint at all. Every rank of a process group must call it.
+            entry = recorder.resume({"model": model, "optimizer": optimizer, "rng": RngState()})
+            first_step = entry.step + 1 if entry else 0
+
+        It returns None only when the run has no checkpoint at all. Every rank of a process group must call
+        it. It raises as `load` does, and then starts no attempt.
+
+        Args:
+            into: The objects to restore in place.
+            name: Go on from the latest entry of this name.
+            healthy: Go on from the last healthy checkpoint.
+            strict: As for `load`.
         """
         return resuming.resume(self._connection, into, selector(name, {"healthy": healthy}), strict)
 
-    def _order(self, name: Label, description: Description) -> Order:
+    def _request(self, name: Label, description: Description) -> SaveRequest:
         if unknown := description.keys() - Description.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         self._connection.check_writable()
@@ -168,7 +235,7 @@ class RemoteCheckpointRecorder(Catalogue):
         labels = wire.parse(Labels, {"name": label(name), "timestamp_secs": time.time(), **given})
         job = self._connection.job
         job.trains = True
-        return Order(labels, job.attempt, self._policy, self._connection.logged_step, job.stamp())
+        return SaveRequest(labels, job.attempt, self._policy, self._connection.logged_step, job.stamp())
 
     def _snapshot(self, record: Any, convert_records: bool = True) -> Snapshot:
         state = snapshot(record, self.settings, convert_records=convert_records)
@@ -180,6 +247,6 @@ class RemoteCheckpointRecorder(Catalogue):
                 )
         return state
 
-    def _save(self, order: Order, state: Snapshot) -> CheckpointEntry:
+    def _save(self, request: SaveRequest, state: Snapshot) -> CheckpointEntry:
         with progress(f"saving {self.run.name}", state.nbytes) as advance:
-            return self._connection.session().outbox.save(state, order, advance)
+            return self._connection.session().outbox.saves.save(state, request, advance)

@@ -7,17 +7,16 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from milepost._client import history
 from milepost._client.settings import endpoint
 from milepost._session.connection import Connection
-from milepost._session.outbox import Outbox, Pending
+from milepost._session.outbox import Pending
 from milepost._session.session import printable
+from milepost._telemetry.queue import TelemetryQueue
 from milepost._telemetry.scalars import capture, step_number
 from milepost._telemetry.steps import StepRecord
 from milepost.errors import InvalidRequest
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import (
-    Page,
     ProjectStats,
     Prune,
     Retention,
@@ -28,16 +27,31 @@ from milepost_core.protocol.catalog import (
 )
 from milepost_core.protocol.fields import MetricName, Version
 from milepost_core.protocol.references import Address
-from milepost_core.protocol.telemetry import Analysis, Level, Message, NewMessage, Thresholds
+from milepost_core.protocol.telemetry import Analysis, Level, Message, MetricPoint, NewMessage, Thresholds
 
 _MESSAGE_CHARACTERS = 65536
 
 
 class ExperimentRun:
-    """Opens the run named `project/run`, and creates it if need be.
+    """Opens a run, and creates it and its project if need be.
 
-    `url` and `token` default to MILEPOST_URL and MILEPOST_TOKEN, then to the user's config folder.
-    `mode="read"` creates and changes nothing. `parent="project/run@12"` makes a new run a fork.
+        with ExperimentRun("vision/resnet", config={"lr": 0.1}) as run:
+            run.log_metrics(1, {"loss": 0.5})
+
+    Args:
+        name: `project/run`.
+        url, token: By default MILEPOST_URL and MILEPOST_TOKEN, or else what `milepost login` saved.
+        config: A dict, dataclass or Namespace to merge into the run's config.
+        retention: Which checkpoints to keep. By default the run keeps its rules, and a new run everything.
+        parent: A checkpoint such as `project/run@12`, which makes a new run a fork of it.
+        mode: With "read", it creates and changes nothing, and every write raises `InvalidRequest`.
+
+    Raises:
+        RunNotFound: The run does not exist, and the mode is "read".
+        Conflict: The run exists, and is not a fork of `parent`.
+
+    Any call that asks the service may also raise `AuthError` or `ServiceUnavailable`, and a wrong argument
+    to any call raises `InvalidRequest`.
     """
 
     def __init__(
@@ -63,10 +77,10 @@ class ExperimentRun:
             raise InvalidRequest("mode='read' changes nothing, so it takes no config, retention or parent")
         self.name = str(address)
         self._connection = Connection(address, endpoint(url, token), settings if writing else None)
-        self._link = self._connection.link
+        self._client = self._connection.client
 
     def __repr__(self) -> str:
-        return f"ExperimentRun({self.name!r}, url={self._link.api.url!r})"
+        return f"ExperimentRun({self.name!r}, url={self._client.url!r})"
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -80,16 +94,20 @@ class ExperimentRun:
     # Logging. None of it waits for the network.
 
     def log_step(self, record: StepRecord) -> None:
+        """Queue the `record` of one optimizer step, as in `run.log_step(StepRecord(step, norm, loss=loss))`.
+
+        Raises the error of earlier telemetry that could not be stored, once.
+        """
         if not isinstance(record, StepRecord):
             raise InvalidRequest(f"log_step takes a StepRecord, not a {type(record).__name__}")
-        if outbox := self._timeline(record.step):
+        if queue := self._timeline(record.step):
             self._connection.job.trains = True
-            outbox.journal.steps.append(
-                (record.step, record.grad_norm, record.grad_norm_clipped, record.loss)
-            )
-            outbox.raise_log_failure()
+            queue.buffer.steps.append((record.step, record.grad_norm, record.grad_norm_clipped, record.loss))
+            if queue.failures:
+                queue.raise_failures()
 
     def log_metrics(self, step: SupportsIndex, values: Mapping[str, SupportsFloat]) -> None:
+        """Queue `values`, numbers or scalar tensors by name, at `step`. It raises as `log_step`."""
         if type(values) is not dict and not isinstance(values, Mapping):
             raise InvalidRequest(
                 f"log_metrics takes a dict of numbers by name, not a {type(values).__name__}"
@@ -98,24 +116,27 @@ class ExperimentRun:
             step_number(step),
             {_metric_name(name): capture(value, name) for name, value in values.items()},
         )
-        if outbox := self._timeline(logged[0]):
-            outbox.journal.metrics.append(logged)
-            outbox.raise_log_failure()
+        if queue := self._timeline(logged[0]):
+            queue.buffer.metrics.append(logged)
+            if queue.failures:
+                queue.raise_failures()
 
     def log_config(self, config: Any) -> None:
         """Merge a dict, dataclass or Namespace into the run's config. What JSON cannot hold becomes text."""
-        self._connection.session().outbox.journal.configs.append(_config(config))
+        self._connection.session().outbox.telemetry.buffer.configs.append(_config(config))
 
     def log_info(self, message: object) -> None:
+        """Queue `str(message)` for the run's messages."""
         self._log("info", message)
 
     def log_error(self, message: object) -> None:
+        """As `log_info`, at the level "error". It does not change the run's state."""
         self._log("error", message)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Wait until all that has been logged is stored."""
+        """Wait until all that has been logged is stored. After `timeout` seconds, raise `TimeoutError`."""
         if session := self._connection.unfinished():
-            session.outbox.flush(timeout)
+            session.outbox.telemetry.flush(timeout)
 
     def pending(self) -> Pending:
         """What this process has yet to store, and why if it is held up. False when there is nothing."""
@@ -124,49 +145,80 @@ class ExperimentRun:
     # Reading. Each first sends what this process has logged.
 
     def steps(self, *, attempt: int | None = None, points: int | None = None) -> list[StepRecord]:
-        """The history, or all that one attempt logged. `points` thins it, keeping the extremes."""
+        """The step records of the run's history, in order of step.
+
+        Args:
+            attempt: Give all that this attempt logged instead, superseded or not.
+            points: Thin the records to this many, keeping the extremes.
+        """
         self.flush()
-        return history.steps(self._link, attempt, points)
+        return list(self._client.steps(StepRecord, attempt, points))
 
     def metrics(
         self, *, attempt: int | None = None, points: int | None = None
     ) -> dict[str, dict[int, float]]:
-        """Each metric's values, by step."""
+        """Each metric's values by step. The arguments are those of `steps`."""
         self.flush()
-        return history.metrics(self._link, attempt, points)
+        found = {
+            name: {
+                point.step: point.value for point in self._client.metric(MetricPoint, name, attempt, points)
+            }
+            for name in self._client.metric_names()
+        }
+        return {name: values for name, values in found.items() if values}
 
     def messages(self) -> list[Message]:
+        """The messages of all attempts, oldest first."""
         self.flush()
-        return list(self._link.api.pages(Message, f"{self._link.path}/messages"))
+        return list(self._client.messages(Message))
 
     def analyze(self, *, window: int = 16, multiplier: float = 10.0, cap: float | None = None) -> Analysis:
-        """Spikes, checks on clipping, divergence, and the last healthy checkpoint."""
+        """Find spikes, faults in clipping, divergence, and the last healthy checkpoint.
+
+        Args:
+            window, multiplier: A spike is `multiplier` times the median of the `window` norms before it.
+            cap: The norm that clipping should keep to.
+        """
         thresholds = wire.parse(Thresholds, {"window": window, "multiplier": multiplier, "cap": cap})
         self.flush()
-        return self._link.call(Analysis, "GET", "/steps/analysis", **vars(thresholds))
+        return self._client.analysis(thresholds)
 
     def info(self) -> Run:
         """The run's state, config and retention, as the service has them now."""
         self.flush()
-        return self._link.call(Run, "GET", "")
+        return self._client.info()
 
     def stats(self) -> Stats:
-        return self._link.call(Stats, "GET", "/stats")
+        """How many checkpoints the run has, and how many bytes they take."""
+        return self._client.stats()
 
     def project_stats(self) -> ProjectStats:
-        return self._link.api.call(ProjectStats, "GET", f"{self._link.project_path}/stats")
+        """As `stats`, for the whole project."""
+        return self._client.project_stats(self._client.address.project)
 
     # The timeline, and the end.
 
     def prune(self, retention: Retention | None = None, *, dry_run: bool = False) -> list[Verdict]:
-        """Apply the run's retention now, or other rules this once. Says why each entry stays or goes."""
+        """Delete the checkpoints that no rule keeps, and say why each stays or goes.
+
+        Args:
+            retention: Rules to apply this once, in place of the run's own.
+            dry_run: Delete nothing.
+
+        Raises:
+            InvalidRequest: No checkpoint has a value for the metric of `retention`.
+        """
         if not dry_run:
             self._connection.check_writable()
         wanted = wire.parse(Prune, {"retention": retention, "dry_run": dry_run})
-        return self._link.call(Page[Verdict], "POST", "/prune", wanted).items
+        return self._client.prune(wanted)
 
     def rewind(self, version: int | None) -> None:
-        """Make this version the latest, or with None start over. What followed is superseded, not deleted."""
+        """Make `version` the latest, or with None start over. What followed is superseded, not deleted.
+
+        Raises:
+            CheckpointNotFound: The run has no such version.
+        """
         version = wire.parse(Version | None, version, "version")
         self._connection.session().outbox.catch_up()
         self._connection.join_attempt(self._connection.start_attempt(version, resumes=False).number)
@@ -180,22 +232,25 @@ class ExperimentRun:
         return self._connection.cancelled
 
     def finish(self) -> None:
-        """Wait for all saves and telemetry, and raise if any is not stored. The holder ends the run."""
+        """Wait for all saves and telemetry. If this job holds the run, mark the run finished.
+
+        Raises the error of whatever could not be stored. That stays in the spool, for `milepost sync`.
+        """
         self._connection.close(None)
 
     def fail(self, reason: object) -> None:
-        """As `finish`, but mark the run failed, unless another job that is alive holds it."""
+        """As `finish`, but mark the run failed for `reason`, unless another live job holds it."""
         self._connection.check_writable()
         self._connection.close(str(reason))
 
-    def _timeline(self, step: int) -> Outbox | None:
+    def _timeline(self, step: int) -> TelemetryQueue | None:
         connection = self._connection
         connection.logged_step = max(step, connection.logged_step or 0)
-        return None if connection.follows else connection.session().outbox
+        return None if connection.follows else connection.session().outbox.telemetry
 
     def _log(self, level: Level, message: object) -> None:
         text = printable(str(message))
-        messages = self._connection.session().outbox.journal.messages
+        messages = self._connection.session().outbox.telemetry.buffer.messages
         for start in range(0, max(len(text), 1), _MESSAGE_CHARACTERS):
             messages.append(
                 NewMessage(

@@ -9,10 +9,16 @@ from milepost.errors import InvalidRequest
 
 
 class StopSignal:
-    """True once one of the signals (by default SIGTERM and SIGUSR1) has arrived.
+    """True once one of the `signals`, by default SIGTERM and SIGUSR1, has arrived.
 
-    It listens from when it is made until `close` or the end of its `with` block. Handlers that were
-    there before still run.
+        with StopSignal() as stop:
+            while not stop:
+                train_one_step()
+
+    It listens from when it is made until `close`. Handlers that were there before still run.
+
+    Raises:
+        InvalidRequest: A signal cannot be caught, or this is not the main thread.
     """
 
     def __init__(self, *signals: int) -> None:
@@ -32,6 +38,7 @@ class StopSignal:
         return self.received is not None
 
     def close(self) -> None:
+        """Stop listening, and put the earlier handlers back."""
         for number in self._earlier:
             self._restore(number)
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-import sqlalchemy as sa
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -12,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from milepost_core.protocol.catalog import Entry
 from milepost_core.protocol.errors import ServiceUnavailable
-from milepost_server.db.tables import objects, projects
+from milepost_server.db.summaries import stats
 from milepost_server.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -43,13 +42,10 @@ _commits = _counter("commits", "Checkpoints committed.")
 _full_bytes = _counter("committed_full_bytes", "The raw size of the checkpoints committed.")
 _stored_bytes = _counter("committed_stored_bytes", "What they added to the store.")
 
-_DAMAGED = sa.select(sa.func.count()).where(objects.c.damaged_at > 0)
-_WAITING = sa.select(sa.func.count()).where(objects.c.delete_after > 0)
-_USED = sa.select(sa.func.sum(projects.c.used_bytes))
-_STATE = {
-    "milepost_used_bytes": ("What all projects hold in the store.", _USED),
-    "milepost_damaged_chunks": ("Chunks known to be missing or damaged.", _DAMAGED),
-    "milepost_objects_awaiting_deletion": ("Objects that collection has marked.", _WAITING),
+_GAUGES = {
+    "used_bytes": "What all projects hold in the store.",
+    "damaged_chunks": "Chunks known to be missing or damaged.",
+    "objects_awaiting_deletion": "Objects that collection has marked.",
 }
 
 
@@ -73,10 +69,10 @@ class _Everything(Collector):
         counted = MultiProcessCollector(None) if SHARED_FOLDER in os.environ else _OWN  # type: ignore[no-untyped-call]
         yield from counted.collect()
         values = {}
-        with contextlib.suppress(ServiceUnavailable), self._service.database.read() as sql:
-            values = {name: float(sql.scalar(query) or 0) for name, (_, query) in _STATE.items()}
+        with contextlib.suppress(ServiceUnavailable):
+            values = stats.of_service(self._service.database)
         for name, value in values.items():
-            yield GaugeMetricFamily(name, _STATE[name][0], value)
+            yield GaugeMetricFamily(f"milepost_{name}", _GAUGES[name], value)
         yield GaugeMetricFamily("milepost_database_up", "Whether the database answers.", bool(values))
         with contextlib.suppress(ServiceUnavailable):
             self._service.pairing.require()

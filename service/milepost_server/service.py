@@ -25,8 +25,7 @@ class Service:
     pairing: Pairing
 
     def check_ready(self) -> None:
-        with self.database.read() as sql:
-            sql.exec_driver_sql("SELECT 1")
+        installation.read(self.database)
         self.store.sizes([IDENTITY_KEY])
         self.pairing.require()
 

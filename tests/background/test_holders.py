@@ -17,7 +17,7 @@ from milepost import (
     ServiceUnavailable,
     StepRecord,
 )
-from milepost.integrations import _timeline
+from milepost._integration import RunHandle
 from tests.rig import forking
 from tests.rig.waiting import eventually
 from tests.storage.collector import EAGER, Collector
@@ -327,7 +327,7 @@ def test_a_plain_job_that_names_its_attempt_is_safe_to_rewind(service, path):
 
 def test_a_rank_that_made_the_run_leaves_it_to_the_rank_that_leads(service, launch):
     maker, leader = launch(), launch()
-    _timeline.follow(maker._connection)
+    RunHandle(maker).follow()
     maker.run.finish()
     assert ending(leader.run) == ("running", None)
     leader.run.finish()

@@ -7,7 +7,7 @@ import pytest
 
 from milepost import RemoteCheckpointRecorder
 from milepost._save import staging
-from milepost._save.saves import SaveParcel
+from milepost._save.task import SaveTask
 
 
 def test_a_worker_left_by_an_interrupted_copy_cannot_touch_the_next_save(proxy, open_run, monkeypatch):
@@ -45,7 +45,7 @@ def test_a_save_whose_move_to_the_spool_was_interrupted_keeps_its_own_bytes(prox
     _, release = proxy.stall(lambda exchange: "/uploads/" in exchange.path, times=1)
     recorder.record_async(np.full(100_000, 1))
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(SaveParcel, "_leave_memory", interrupt)
+        patched.setattr(SaveTask, "_leave_memory", interrupt)
         recorder.record_async(np.full(100_000, 2))
     recorder.record_async(np.full(100_000, 3))
     release.set()

@@ -1,8 +1,6 @@
 import gc
 import os
 import sys
-import threading
-import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +10,9 @@ import pytest
 import torch
 
 from milepost import AuthError, InvalidRequest, RemoteCheckpointRecorder, StepRecord
+from milepost._save.queue import SaveQueue
 from tests.rig.proxy import Reply
+from tests.rig.waiting import eventually
 
 REFUSAL = Reply(
     422, b'{"title": "No", "status": 422, "detail": "it is not wanted", "code": "invalid_request"}'
@@ -78,12 +78,13 @@ def test_memory_levels_off_however_slow_the_store(proxy, open_run, monkeypatch):
     assert not list(Path(os.environ["MILEPOST_CACHE_DIR"]).rglob("*.save"))
 
 
-def test_a_blocking_save_commits_after_the_background_saves_before_it(proxy, open_run):
+def test_a_blocking_save_commits_after_the_background_saves_before_it(proxy, open_run, monkeypatch):
     recorder = RemoteCheckpointRecorder(open_run())
     _, release = proxy.stall(is_chunk, times=1)
     first = recorder.record_async("first")
     assert not first.done()
-    threading.Timer(0.5, release.set).start()
+    drain = SaveQueue.drain  # the first goes on only once the second is waiting for it
+    monkeypatch.setattr(SaveQueue, "drain", lambda *arguments: (release.set(), drain(*arguments)))
     assert (recorder.record("second").version, first.result().version) == (2, 1)
 
 
@@ -154,7 +155,7 @@ def test_a_save_while_the_run_is_closing_is_refused_and_leaves_the_one_in_flight
     assert reached.wait(30)
     with ThreadPoolExecutor() as pool:
         closing = pool.submit(recorder.run.finish)
-        time.sleep(0.3)
+        eventually(lambda: recorder._connection.session().outbox.saves._closing)
         with pytest.raises(InvalidRequest, match="while the run was closing"):
             recorder.record_async(np.full(9, 2))
         release.set()

@@ -1,5 +1,5 @@
+import contextlib
 import dataclasses
-import time
 
 import numpy as np
 import pytest
@@ -13,6 +13,8 @@ from milepost import (
     Retention,
     StepRecord,
 )
+from tests.rig.waiting import eventually
+from tests.storage.collector import Collector
 
 
 def train(recorder, steps, norm, save_at=()):
@@ -174,18 +176,18 @@ def test_a_run_ends_finished_or_failed_with_the_reason(service, open_run):
 
 
 def test_a_job_hears_of_its_cancellation_and_one_that_falls_silent_is_lost(new_service, open_run, project):
-    service = new_service(MILEPOST_LEASE_SECS="3")
+    service = new_service()
     path = f"/v1/projects/{project}/runs"
     service.request("PUT", f"{path}/silent")
     with open_run() as run:
         open_run().finish()  # a script that only meant to load
-        time.sleep(4)
+        with contextlib.closing(Collector(service, project)) as collector:
+            collector.silence_holders()
+        eventually(lambda: run.info().state == "running")
         assert [each["state"] for each in service.request("GET", path).json()["items"]] == ["running", "lost"]
         assert not run.cancelled
         service.request("PATCH", f"{path}/run", json={"state": "cancelled"})
-        deadline = time.monotonic() + 20
-        while not run.cancelled and time.monotonic() < deadline:
-            time.sleep(0.05)
+        eventually(lambda: run.cancelled)
     assert (run.cancelled, run.info().state) == (True, "cancelled")
 
 

@@ -200,7 +200,7 @@ def test_copies_share_the_connection_and_nothing_shows_the_token(recorder, servi
     for twin in (copy.copy(recorder), copy.deepcopy(recorder)):
         assert twin.run is recorder.run
     entry = recorder.record(1)
-    assert service.token not in f"{recorder!r} {entry!r} {vars(recorder._link.api)}"
+    assert service.token not in f"{recorder!r} {entry!r} {vars(recorder._client)}"
     assert service.token.encode() not in pickle.dumps(recorder.latest())
 
 

@@ -18,9 +18,8 @@ from milepost import (
     RemoteCheckpointRecorder,
     ServiceUnavailable,
 )
-from milepost._client import settings as config
-from milepost._client import transport
-from milepost._client.routes import Link
+from milepost._client import settings, transport
+from milepost._client.routes import ServiceClient
 from milepost._client.upload import Uploader
 from milepost.errors import TooLarge
 from milepost_core.engine.writer import Encoded
@@ -150,9 +149,11 @@ def test_no_chunk_is_sent_that_was_not_offered(mock):
     put = {"id": "0123456789", "digest": "ab" * 32, "url": "store/object", "headers": {}}
     mock.answers[r"PUT .*/uploads/"] = {"checksum": "crc32", "lease_secs": 300, "entry": None}
     mock.answers["/urls$"] = {"puts": [put], "refused": [], "stored": []}
-    link = Link(transport.Api(config.endpoint()), Address("project", "run"))
+    client = ServiceClient(settings.endpoint()).run(Address("project", "run"))
+    upload = Uploader(client, "0123456789")
     with pytest.raises(ServiceUnavailable, match="signs no URL"):
-        Uploader(link, "0123456789").put([Encoded("cd" * 32, None, np.ones(9, np.uint8))])
+        upload.put([Encoded("cd" * 32, None, np.ones(9, np.uint8))])
+    upload.close(abort=True)
     assert all("/v1/" in asked for asked, _ in mock.asked)
 
 

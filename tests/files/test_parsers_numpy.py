@@ -71,7 +71,7 @@ def test_a_deflated_member_must_pass_its_checksum():
         ("'\\q'", "()", "header is damaged"),
         ("'|V9999999'", "(0,)", "no portable form"),
         ("'<M8[0s]'", "()", "no portable form"),
-        ("[('a', '<f4'), ('a', '<f4')]", "()", "no portable form"),
+        ("[('a', '<f4'), ('a', '<f4')]", "()", "header is damaged"),
     ],
     ids=range(9),
 )

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from milepost._state.capture.snapshot import snapshot
 from milepost_core.format import variants
 from milepost_core.format.boxes import Box
-from milepost_core.format.manifest import Manifest, Shard, Span, StoredTensor
-from milepost_core.format.spans import placements
+from milepost_core.format.manifest import Manifest, Shard, Span, StoredTensor, placements
 
 CHUNK_BYTES = 6
 

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from milepost.errors import DeserializeError
-from milepost_core.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor
-from milepost_core.format.spans import placements
+from milepost_core.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor, placements
 from milepost_core.format.tree import TENSOR, Node
 
 DIGEST = "ab" * 32

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from milepost import ExperimentRun, RemoteCheckpointRecorder, Retention
+from milepost import ExperimentRun, RemoteCheckpointRecorder, Retention, StepRecord
+from milepost._state.capture.snapshot import snapshot
+from milepost.results import Diff
 from tests.frozen import contents
 from tests.frozen.contents import PROJECT
 from tests.state.memory import exact
@@ -63,6 +65,15 @@ def test_a_data_folder_and_a_spool_open_whole_and_the_run_goes_on(old, tmp_path)
         assert run.steps() == [*contents.STEPS, contents.SPOOLED_STEP]
         assert recorder.record(state).version == 6
     assert old.cli("admin", "scrub").returncode == 0
+
+
+def test_our_own_classes_are_stored_under_the_names_that_were_released():
+    kinds = snapshot([StepRecord(1, 2.0), Retention(), Diff()], None).tree.values
+    assert [node.detail["class"] for node in kinds] == [
+        "milepost.protocol.telemetry:StepRecord",
+        "milepost.protocol.catalog:Retention",
+        "milepost.format.diff:Diff",
+    ]
 
 
 def test_its_store_alone_can_be_recovered(old, tmp_path):

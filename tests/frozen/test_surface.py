@@ -49,3 +49,27 @@ def test_the_openapi_document_is_as_released(service):
     promises.check(
         "openapi.txt", (f"{name} {json.dumps(parts[name], sort_keys=True)}" for name in sorted(parts))
     )
+
+
+@pytest.mark.parametrize(
+    ("released", "kept", "breaking"),
+    [
+        (
+            "f(a, b=1, *c=2)",
+            "f(a, b=1, d=0, *e=0, *c=2)",
+            ["f(b=1, a, *c=2)", "f(a, b=2, *c=2)", "f(a, b=1)"],
+        ),
+        ("f(a)", "f(a, *b=1)", ["g(a)", "f(a, b)", "f(a, *b)"]),
+        ("f(**{a, b})", "f(**{c, b, a})", ["f(**{a})"]),
+        ("milepost ls place --all|-a", "milepost ls place --new --all|-a", ["milepost ls place --all"]),
+        (
+            'GET /{p}/x {"parameters": [{"name": "a"}]}',
+            'GET /{p}/x {"parameters": [{"name": "b"}, {"name": "a"}]}',
+            ['GET /{p}/x {"parameters": []}', 'GET /{p}/x {"parameters": [{"name": "a", "required": true}]}'],
+        ),
+        ('T {"required": ["a"]}', 'T {"required": ["a"], "x": 1}', ['T {"required": ["a", "b"]}']),
+    ],
+)
+def test_a_released_surface_may_only_be_added_to(released, kept, breaking):
+    assert promises.broken([released], [kept]) == []
+    assert [line for line in breaking if not promises.broken([released], [line])] == []

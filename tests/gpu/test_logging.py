@@ -57,7 +57,7 @@ def test_saves_and_telemetry_are_sent_while_a_graph_is_captured_and_replayed(rec
     run, graph, stream = recorder.run, torch.cuda.CUDAGraph(), torch.cuda.Stream()
     weight = torch.zeros(5_000_000, device="cuda")
     # Packing is held back until the capture is under way.
-    with run._connection.session().outbox._packing:
+    with run._connection.session().outbox.telemetry._packing:
         with torch.cuda.stream(stream if same_stream else None):
             recorder.record_async(weight[:10], step=0)
             run.log_step(StepRecord(0, weight.add_(1)[0]))

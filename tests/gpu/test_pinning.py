@@ -6,7 +6,7 @@ from milepost import RemoteCheckpointRecorder
 
 
 def staging(recorder):
-    return torch.from_numpy(recorder._connection.session().outbox._staging._memory)
+    return torch.from_numpy(recorder._connection.session().outbox.saves._staging._memory)
 
 
 def test_the_buffer_is_pinned_reused_grown_and_let_go(recorder):

@@ -16,6 +16,7 @@ from milepost import (
     ServiceUnavailable,
     StepRecord,
 )
+from milepost_core.protocol.catalog import RunChange
 from tests.frozen import promises
 from tests.integrations import frugal
 from tests.integrations.crashing import Crash, crash
@@ -237,7 +238,7 @@ def test_a_failed_save_fails_fit_and_spares_what_it_would_have_replaced(job, pro
 
 def test_cancelling_the_run_stops_fit(job, open_run):
     def cancel():
-        run._link.api.request("PATCH", run._link.path, b'{"state": "cancelled"}')
+        run._client.change(RunChange(state="cancelled"))
         while not run.cancelled:
             time.sleep(0.05)
 

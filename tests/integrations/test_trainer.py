@@ -15,6 +15,7 @@ from milepost import (
     Retention,
     ServiceUnavailable,
 )
+from milepost_core.protocol.catalog import RunChange
 from tests.frozen import promises
 from tests.integrations import frugal
 from tests.integrations.crashing import Crash, crash
@@ -176,7 +177,7 @@ def test_training_goes_on_during_an_upload_and_a_failed_last_one_fails_train(job
 
 def test_cancelling_the_run_saves_and_stops(job, open_run):
     def cancel():
-        run._link.api.request("PATCH", run._link.path, b'{"state": "cancelled"}')
+        run._client.change(RunChange(state="cancelled"))
         while not run.cancelled:
             time.sleep(0.05)
 

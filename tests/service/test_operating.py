@@ -191,7 +191,7 @@ def test_workers_share_their_metrics_are_replaced_and_finish_their_requests(new_
 
     until(lambda: len(workers()) == 2)
     os.kill(min(workers()), signal.SIGKILL)
-    until(lambda: "starting another" in service.log())
+    until(lambda: "] died" in service.log())
     until(lambda: len(workers()) == 3)
     pids = workers()
     assert {scrape(service)[f"requests_total GET {ROUTE} 404"] for _ in range(4)} == {len(asked)}

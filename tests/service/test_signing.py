@@ -1,7 +1,6 @@
 """Nothing is sent: boto3's own URLs are the reference, for addresses that no server here can stand for."""
 
-import calendar
-import time
+import datetime
 from urllib.parse import parse_qs, urlsplit
 
 import boto3
@@ -23,7 +22,7 @@ def test_a_signed_url_is_the_one_that_boto3_would_give(endpoint, region, prefix,
     session = boto3.Session("access/key", "secret+key", token, region)
     client = s3._connect(session, endpoint)
     signer = s3_urls.Signer(client, session.get_credentials(), "bucket", prefix)
-    gmtime = time.gmtime
+    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime.datetime(2030, 1, 2))
     for action, method, terms, headers in [
         ("get_object", "GET", {}, {}),
         ("head_object", "HEAD", {}, {}),
@@ -32,10 +31,5 @@ def test_a_signed_url_is_the_one_that_boto3_would_give(endpoint, region, prefix,
     ]:
         wanted = {"Bucket": "bucket", "Key": f"{prefix}some/key", **terms}
         theirs = urlsplit(client.generate_presigned_url(action, wanted, 900))
-        then = calendar.timegm(time.strptime(parse_qs(theirs.query)["X-Amz-Date"][0], "%Y%m%dT%H%M%SZ"))
-        with monkeypatch.context() as patched:
-            patched.setattr(time, "gmtime", lambda then=then: gmtime(then))
-            ours = urlsplit(
-                signer.url(method, "some/key", 900, headers and headers | {"Content-Length": "7"})
-            )
+        ours = urlsplit(signer.url(method, "some/key", 900, headers and headers | {"Content-Length": "7"}))
         assert (ours[:3], parse_qs(ours.query)) == (theirs[:3], parse_qs(theirs.query))

@@ -180,18 +180,18 @@ def test_a_malformed_node_raises_only_deserialize_error(kind):
 
 WITHOUT_TORCH = """
 import importlib, pkgutil, sys
-import milepost.state
-for module in pkgutil.iter_modules(milepost.state.__path__):
-    importlib.import_module(f"milepost.state.{module.name}")
-from milepost.state.rng import RngState
+import milepost._state
+for module in pkgutil.walk_packages(milepost._state.__path__, "milepost._state."):
+    importlib.import_module(module.name)
+from milepost._state.rng import RngState
 RngState().state_dict()
 assert not {"torch", "jax"} & set(sys.modules)
 
 sys.modules["torch"] = None
 import msgpack
-from milepost.format.tensors import TensorInfo
-from milepost.format.tree import parse
-from milepost.state.restore import Restore
+from milepost_core.format.dtypes import TensorInfo
+from milepost_core.format.tree import parse
+from milepost._state.restore.plan import Restore
 tree, data = msgpack.unpackb(sys.stdin.buffer.read())
 restore = Restore(parse(tree, 1), [TensorInfo("bfloat16", (2,))])
 restore.sinks[0](0, memoryview(data))

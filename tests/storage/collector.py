@@ -51,6 +51,9 @@ class Collector:
         self._backdate(tables.objects.c.delete_after)
         collect(self.replica)
 
+    def expire_urls(self):
+        self._backdate(tables.objects.c.writable_until)
+
     def expire_leases(self):
         self._backdate(tables.uploads.c.expires_at)
         self._backdate(tables.leases.c.expires_at)

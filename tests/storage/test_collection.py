@@ -1,5 +1,5 @@
+import contextlib
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +9,8 @@ from milepost import IntegrityError, RemoteCheckpointRecorder, ServiceUnavailabl
 from milepost_core.format.chunk import digest_of
 from milepost_server.jobs.collect import collect
 from tests.rig.proxy import flipped
-from tests.storage.collector import nudged, weights
+from tests.rig.waiting import eventually
+from tests.storage.collector import EAGER, Collector, nudged, weights
 
 OLD = weights(0)
 
@@ -110,12 +111,27 @@ def test_an_upload_whose_lease_has_expired_starts_over(collector, new_proxy, ope
     assert np.array_equal(recorder.load(), OLD)
 
 
-def test_a_long_transfer_renews_its_lease(new_service, new_proxy, open_run, empty_cache):
-    settings = {"GC_INTERVAL_SECS": "0.1", "GC_GRACE_SECS": "0", "LEASE_SECS": "2"}
-    proxy = new_proxy(new_service(**{f"MILEPOST_{name}": value for name, value in settings.items()}).url)
-    proxy.fault(lambda exchange: exchange.is_chunk, lambda _, forward: time.sleep(3) or forward(), times=1)
+def test_a_long_transfer_renews_its_lease(collector, new_proxy, open_run):
+    proxy, renewals = new_proxy(collector.service.url), []
+
+    def signings():
+        return sum(each.path.endswith("/urls") for each in proxy.exchanges)
+
+    def rule(exchange, forward):
+        if exchange.path.endswith("/urls") and signings() == 1:
+            collector.expire_leases()
+            count = len(renewals)
+            eventually(lambda: len(renewals) > count + 1)  # the first may have been under way
+            collector.collect()
+        reply = forward()
+        if exchange.method == "PUT" and "/uploads/" in exchange.path:  # have the client renew often
+            reply.body = json.dumps(json.loads(reply.body) | {"lease_secs": 0.4}).encode()
+            renewals.append(exchange)
+        return reply
+
+    proxy.rule = rule
     recorder_of(open_run(url=proxy.url)).record(OLD)
-    assert [each.status for each in proxy.chunks("PUT")] == [200, 200]
+    assert [each.status for each in proxy.exchanges if each.path.endswith("/urls")] == [200, 200]
 
 
 def test_nothing_is_deleted_while_a_url_could_still_write_it(collector, open_run):
@@ -126,13 +142,14 @@ def test_nothing_is_deleted_while_a_url_could_still_write_it(collector, open_run
     assert recorder.record(OLD).stored_bytes > 0  # marking is final, so the bytes are sent anew
 
 
-def test_admin_gc_frees_the_bytes_and_says_how_many(new_service, open_run):
-    service = new_service(MILEPOST_GC_GRACE_SECS="0", MILEPOST_URL_TTL_SECS="1")
+def test_admin_gc_frees_the_bytes_and_says_how_many(new_service, open_run, project):
+    service = new_service(**EAGER)
     recorder = recorder_of(open_run())
     recorder.record(OLD)
     recorder.delete(1)
     held = service.store().sizes()
-    time.sleep(2)
+    with contextlib.closing(Collector(service, project)) as collector:
+        collector.expire_urls()
     report = json.loads(service.cli("admin", "gc", "--json").stdout)
     assert (report["objects_deleted"], report["bytes_freed"]) == (len(held), sum(held.values()))
     assert service.store().sizes() == {}

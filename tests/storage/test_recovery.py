@@ -17,7 +17,8 @@ from milepost import (
     StepRecord,
     TooLarge,
 )
-from milepost_server.db import journal, tables
+from milepost_core.format import journal
+from milepost_server.db import tables
 from milepost_server.db.catalog import holders, projects
 from tests.storage.collector import EAGER, Collector, nudged, weights
 

@@ -17,8 +17,6 @@ def new_id() -> str:
 class Job:
     """One opening of a run for writing. Child processes and the ranks that resumed with it share its id."""
 
-    # The run's route. Requests to other runs, such as a fork's parent, say nothing about the job.
-    path: str
     id: str = field(default_factory=new_id)
     run_id: str | None = None
     attempt: int = 1
@@ -27,15 +25,13 @@ class Job:
     # The latest time that the service has told it.
     contact_at: float = 0.0
 
-    def headers(self, path: str) -> dict[str, str]:
-        if not f"{path}/".startswith(f"{self.path}/"):
-            return {}
+    def headers(self) -> dict[str, str]:
         return {JOB_HEADER: self.id} | ({RUN_ID_HEADER: self.run_id} if self.run_id else {})
 
     def note_time(self, service_time: float) -> None:
         self.contact_at = max(self.contact_at, service_time)
 
     def stamp(self) -> float:
-        """A time for a new save, later than that of the one before. This machine's clock has no say."""
+        """A time for a new save, later than the last one's. It comes from the service's clock alone."""
         self.contact_at += _TICK_SECS
         return self.contact_at

@@ -1,47 +1,262 @@
-"""The connection to one run."""
+"""One typed method for each route. No other module of the client builds a path."""
 
-import dataclasses
-from dataclasses import dataclass
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+import orjson
+
 from milepost._client.job import Job
-from milepost._client.transport import Api, project_path
-from milepost_core.protocol.catalog import VISITOR, EntryDetail, Selector
-from milepost_core.protocol.references import Address
+from milepost._client.transport import Transport
+from milepost.errors import RecorderError
+from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import (
+    VISITOR,
+    Attempt,
+    Entry,
+    EntryDetail,
+    Heartbeat,
+    HeartbeatReply,
+    Lease,
+    NewAttempt,
+    Page,
+    Project,
+    ProjectStats,
+    Prune,
+    Quota,
+    Run,
+    RunChange,
+    RunSettings,
+    Selector,
+    Stats,
+    Verdict,
+)
+from milepost_core.protocol.fields import MAX_BATCH, Id, Name, Version
+from milepost_core.protocol.guards import Guards
+from milepost_core.protocol.references import Address, parse_checkpoint
+from milepost_core.protocol.telemetry import Analysis, Thresholds
+from milepost_core.protocol.tokens import IssuedToken, NewToken, Token
+from milepost_core.protocol.uploads import (
+    ChunkList,
+    Commit,
+    Confirmation,
+    Confirmed,
+    Locations,
+    NewObject,
+    NewObjects,
+    Offer,
+    OfferReply,
+    SignedPuts,
+    Upload,
+)
 
 _T = TypeVar("_T")
+_PAGE_POINTS = 50_000
 
 
-@dataclass(frozen=True)
-class Link:
-    api: Api
+class ServiceClient(Transport):
+    def run(self, address: Address, job: Job | None = None) -> "RunClient":
+        """Without a job, its requests say nothing about who sends them."""
+        client = object.__new__(RunClient)
+        vars(client).update(vars(self), address=address, job=job)
+        return client
+
+    def checkpoint(self, name: str) -> tuple["RunClient", Selector]:
+        """Where a name such as `project/run@12` leads."""
+        address, selector = parse_checkpoint(name)
+        return self.run(address), selector
+
+    def projects(self) -> Iterator[Project]:
+        return self._pages(Project, "/v1/projects")
+
+    def project_stats(self, project: str) -> ProjectStats:
+        return self._call(ProjectStats, "GET", f"{_project(project)}/stats")
+
+    def set_quota(self, project: str, quota: Quota) -> None:
+        self._request("PUT", f"{_project(project)}/quota", quota)
+
+    def runs(self, project: str) -> Iterator[Run]:
+        return self._pages(Run, f"{_project(project)}/runs")
+
+    def issue_token(self, project: str, wanted: NewToken) -> IssuedToken:
+        return self._call(IssuedToken, "POST", f"{_project(project)}/tokens", wanted)
+
+    def tokens(self, project: str) -> Iterator[Token]:
+        return self._pages(Token, f"{_project(project)}/tokens")
+
+    def revoke_token(self, project: str, token_id: str) -> None:
+        self._delete(f"{_project(project)}/tokens/{wire.parse(Id, token_id, 'the id')}")
+
+    def issue_ticket(self) -> str:
+        return self._call(dict[str, str], "POST", "/ui/tickets")["ticket"]
+
+
+class RunClient(ServiceClient):
     address: Address
+    job: Job | None
 
-    @property
-    def project_path(self) -> str:
-        return project_path(self.address.project)
+    def checkpoint(self, name: str) -> tuple["RunClient", Selector]:
+        other, selector = super().checkpoint(name)
+        return self if other.address == self.address else other, selector
 
-    @property
-    def path(self) -> str:
-        return f"{self.project_path}/runs/{quote(self.address.run, safe='')}"
-
-    def within(self, patience_secs: float) -> "Link":
-        return dataclasses.replace(self, api=self.api.within(patience_secs))
-
-    def briefly(self) -> "Link":
-        return dataclasses.replace(self, api=self.api.briefly())
-
-    def as_visitor(self, run_id: str | None = None) -> "Link":
+    def as_visitor(self, run_id: str | None = None) -> "RunClient":
         """For writes that say nothing about who holds the run, such as those of another job's spool."""
-        run_id = self.api.job.run_id if self.api.job else run_id
-        return dataclasses.replace(self, api=self.api.on_behalf_of(Job(self.path, VISITOR, run_id)))
+        return self.run(self.address, Job(VISITOR, self.job.run_id if self.job else run_id))
 
-    def call(self, returns: type[_T], method: str, route: str, body: Any = None, **query: Any) -> _T:
-        return self.api.call(returns, method, self.path + route, body, **query)
+    # The run and its timeline.
+
+    def open(self, wanted: RunSettings | None = None) -> Run:
+        return self._call(Run, "PUT", self._path, wanted)
+
+    def info(self) -> Run:
+        return self._call(Run, "GET", self._path)
+
+    def change(self, wanted: RunChange) -> None:
+        self._request("PATCH", self._path, wanted)
+
+    def delete(self, force: bool) -> None:
+        self._delete(self._path, force=force)
+
+    def heartbeat(self, beat: Heartbeat) -> HeartbeatReply:
+        return self._call(HeartbeatReply, "POST", f"{self._path}/heartbeat", beat)
+
+    def release(self) -> None:
+        self._delete(f"{self._path}/holder")
+
+    def start_attempt(self, wanted: NewAttempt) -> Attempt:
+        return self._call(Attempt, "POST", f"{self._path}/attempts", wanted)
+
+    def prune(self, wanted: Prune) -> list[Verdict]:
+        return self._call(Page[Verdict], "POST", f"{self._path}/prune", wanted).items
+
+    def stats(self) -> Stats:
+        return self._call(Stats, "GET", f"{self._path}/stats")
+
+    # Entries.
+
+    def entries(self, newest_first: bool = False, page: int = MAX_BATCH, **filters: Any) -> Iterator[Entry]:
+        order = "newest" if newest_first else None
+        return self._pages(Entry, f"{self._path}/checkpoints", page, order=order, **filters)
 
     def find(self, selector: Selector, tensor_names: bool = False) -> EntryDetail:
         filters = dict(vars(selector))
         version, best = filters.pop("version"), filters.pop("best")
-        ref = version or ("best" if best else "latest")
-        return self.call(EntryDetail, "GET", f"/checkpoints/{ref}", tensor_names=tensor_names, **filters)
+        path = f"{self._path}/checkpoints/{version or ('best' if best else 'latest')}"
+        return self._call(EntryDetail, "GET", path, tensor_names=tensor_names, **filters)
+
+    def guards(self, version: int) -> Guards:
+        return self._call(Guards, "GET", f"{self._entry(version)}/guards")
+
+    def delete_entry(self, version: int, force: bool = False) -> None:
+        self._delete(self._entry(version), force=force)
+
+    def tag(self, version: int, tag: str, move: bool) -> Entry:
+        return self._call(Entry, "PUT", f"{self._entry(version)}/tags/{_name(tag, 'tag')}", move=move)
+
+    def untag(self, version: int, tag: str) -> Entry:
+        return self._call(Entry, "DELETE", f"{self._entry(version)}/tags/{_name(tag, 'tag')}")
+
+    # Saving.
+
+    def open_upload(self, upload: str) -> Upload:
+        """Opening it again renews its lease."""
+        return self._call(Upload, "PUT", f"{self._path}/uploads/{upload}")
+
+    def offer(self, upload: str, offer: Offer) -> OfferReply:
+        return self._call(OfferReply, "POST", f"{self._path}/uploads/{upload}/offers", offer)
+
+    def sign_puts(self, upload: str, objects: list[NewObject]) -> SignedPuts:
+        return self._call(SignedPuts, "POST", f"{self._path}/uploads/{upload}/urls", NewObjects(objects))
+
+    def confirm(self, upload: str, ids: list[str]) -> Confirmed:
+        return self._call(
+            Confirmed, "POST", f"{self._path}/uploads/{upload}/confirmations", Confirmation(ids)
+        )
+
+    def commit(self, upload: str, wanted: Commit) -> Entry:
+        return self._call(Entry, "POST", f"{self._path}/uploads/{upload}/commit", wanted)
+
+    def abort(self, upload: str) -> None:
+        self._delete(f"{self._path}/uploads/{upload}")
+
+    # Loading.
+
+    def take_lease(self, selector: Selector) -> Lease:
+        return self._call(Lease, "POST", f"{self._path}/leases", selector)
+
+    def renew_lease(self, lease: str) -> None:
+        self._request("PUT", f"{_project(self.address.project)}/leases/{lease}")
+
+    def end_lease(self, lease: str) -> None:
+        self._delete(f"{_project(self.address.project)}/leases/{lease}")
+
+    def sign_gets(self, digests: list[str]) -> Locations:
+        return self._call(
+            Locations, "POST", f"{_project(self.address.project)}/chunks/urls", ChunkList(digests)
+        )
+
+    def inspect_chunk(self, digest: str) -> None:
+        self._request("POST", f"{_project(self.address.project)}/chunks/{digest}/inspection")
+
+    # Telemetry.
+
+    def log(self, kind: str, body: Any, attempt: int | None) -> None:
+        """`kind` is "steps", "metrics" or "messages"; or empty, for a change of the config."""
+        method, path = ("POST", f"{self._path}/{kind}") if kind else ("PATCH", self._path)
+        self._request(method, path, orjson.dumps(body), attempt=attempt)
+
+    def steps(self, row: type[_T], attempt: int | None = None, points: int | None = None) -> Iterator[_T]:
+        return self._pages(row, f"{self._path}/steps", _PAGE_POINTS, attempt=attempt, points=points)
+
+    def metric_names(self) -> Iterator[str]:
+        return self._pages(str, f"{self._path}/metrics")
+
+    def metric(
+        self, row: type[_T], name: str, attempt: int | None = None, points: int | None = None
+    ) -> Iterator[_T]:
+        return self._pages(
+            row, f"{self._path}/metrics/values", _PAGE_POINTS, name=name, attempt=attempt, points=points
+        )
+
+    def messages(self, row: type[_T]) -> Iterator[_T]:
+        return self._pages(row, f"{self._path}/messages")
+
+    def analysis(self, thresholds: Thresholds) -> Analysis:
+        return self._call(Analysis, "GET", f"{self._path}/steps/analysis", **vars(thresholds))
+
+    @contextlib.contextmanager
+    def renewing(self, renew: Callable[["RunClient"], object], lease_secs: float) -> Iterator[None]:
+        """Keep a lease alive during the block. If it lapses all the same, the transfer finds that out."""
+        over = threading.Event()
+
+        def keep_renewing() -> None:
+            while not over.wait(max(lease_secs / 4, 0.1)):
+                with contextlib.suppress(RecorderError):
+                    renew(self.briefly())
+
+        with contextlib.suppress(RuntimeError):  # no new threads while the interpreter exits
+            threading.Thread(target=keep_renewing, name="milepost-lease", daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+
+    @property
+    def _path(self) -> str:
+        return f"{_project(self.address.project)}/runs/{quote(self.address.run, safe='')}"
+
+    def _entry(self, version: int) -> str:
+        return f"{self._path}/checkpoints/{wire.parse(Version, version, 'version')}"
+
+    def _headers(self, path: str) -> dict[str, str]:
+        return self.job.headers() if self.job and f"{path}/".startswith(f"{self._path}/") else {}
+
+
+def _project(name: str) -> str:
+    return f"/v1/projects/{_name(name, 'the project')}"
+
+
+def _name(name: str, what: str) -> str:
+    return quote(wire.parse(Name, name, what), safe="")

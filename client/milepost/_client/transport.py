@@ -1,22 +1,31 @@
-"""Calls to the service, retried, with its problem documents turned back into errors."""
+"""Requests to the service and the store, retried, with problem documents turned back into errors."""
 
 import contextlib
 import copy
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
-from urllib.parse import quote, urlencode, urlsplit
+from typing import Any, Self, TypeVar
+from urllib.parse import urlencode, urlsplit
 
 import orjson
 
-from milepost import errors
-from milepost._client import settings as config
+from milepost._client import settings
 from milepost._client.http import Http, Reply
-from milepost._client.job import Job
-from milepost.errors import AuthError, InvalidRequest, NotFound, RecorderError, ServiceUnavailable
+from milepost._client.settings import Endpoint
+from milepost.errors import (
+    AuthError,
+    CheckpointNotFound,
+    Conflict,
+    InvalidRequest,
+    NotFound,
+    RecorderError,
+    RunNotFound,
+    ServiceUnavailable,
+    TooLarge,
+)
 from milepost_core.engine.workers import Buffer
-from milepost_core.protocol import digests, value_limits, wire
+from milepost_core.protocol import digests, errors, value_limits, wire
 from milepost_core.protocol.catalog import Page, Problem
 from milepost_core.protocol.fields import MAX_BATCH
 from milepost_core.protocol.retry import Transient, retrying
@@ -25,20 +34,8 @@ _T = TypeVar("_T")
 _MAX_PAGES = 10_000
 _MAX_VALUES = 10_000_000
 _HEADER_LINE = re.compile(r"[\w-]+: [ -~]*", re.ASCII)
-_BY_CODE: dict[str, type[RecorderError]] = {
-    "no_checkpoint_yet": errors.CheckpointNotFound,
-    "run_deleted": errors.RunNotFound,
-    **{
-        kind.code: kind
-        for kind in vars(errors).values()
-        if isinstance(kind, type) and issubclass(kind, RecorderError)
-    },
-}
-_BY_STATUS = {401: AuthError, 403: AuthError, 404: NotFound, 409: errors.Conflict, 413: errors.TooLarge}
-
-
-def project_path(project: str) -> str:
-    return f"/v1/projects/{quote(project, safe='')}"
+_BY_CODE = errors.BY_CODE | {"no_checkpoint_yet": CheckpointNotFound, "run_deleted": RunNotFound}
+_BY_STATUS = {401: AuthError, 403: AuthError, 404: NotFound, 409: Conflict, 413: TooLarge}
 
 
 def _is_http(url: str) -> bool:
@@ -47,61 +44,29 @@ def _is_http(url: str) -> bool:
     return False
 
 
-class Api:
-    def __init__(self, endpoint: config.Endpoint) -> None:
-        self._endpoint = endpoint
-        self.job: Job | None = None
-        self.url = endpoint.url
-        self.patience_secs = config.retry_secs()
+class Refused(ServiceUnavailable):
+    """The store has refused a signed URL. It may have expired, or a byte been damaged on the way."""
+
+
+class Transport:
+    """Copies of it share its connections. Every route that the client uses may safely be called twice."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self.url, self.retry_secs = endpoint, endpoint.url, settings.retry_secs()
         direct_to = urlsplit(self.url).netloc if endpoint.is_local else None
-        self.http, self._timeout_secs = Http(direct_to), min(max(self.patience_secs, 5), 60)
+        self.http, self._timeout_secs = Http(direct_to), min(max(self.retry_secs, 5), 60)
 
-    def within(self, patience_secs: float) -> "Api":
-        """The same connection, giving up sooner."""
+    def within(self, retry_secs: float) -> Self:
+        """A copy with a smaller retry budget."""
         other = copy.copy(self)
-        other.patience_secs = min(patience_secs, self.patience_secs)
+        other.retry_secs = min(retry_secs, self.retry_secs)
         return other
 
-    def on_behalf_of(self, job: Job) -> "Api":
-        other = copy.copy(self)
-        other.job = job
-        return other
-
-    def briefly(self) -> "Api":
+    def briefly(self) -> Self:
         """For calls that may fail without harm: one short try, so that a stalled service holds nothing up."""
         other = self.within(0)
         other._timeout_secs = 3
         return other
-
-    def call(self, returns: type[_T], method: str, path: str, body: Any = None, **query: Any) -> _T:
-        return self.parse(returns, self.request(method, path, body, **query))
-
-    def pages(self, item: type[_T], path: str, limit: int = MAX_BATCH, **query: Any) -> Iterator[_T]:
-        cursor = None
-        seen: set[str] = set()
-        while True:
-            page = self.call(Page[item], "GET", path, cursor=cursor, limit=limit, **query)  # type: ignore[valid-type]
-            yield from page.items
-            if page.next is None:
-                return
-            if page.next in seen or len(seen) == _MAX_PAGES:
-                raise self._strange("its list does not end")
-            cursor = page.next
-            seen.add(cursor)
-
-    def request(self, method: str, path: str, body: Any = None, **query: Any) -> Reply:
-        """Every route that the client uses may safely be called twice. `body` may be JSON already."""
-        reply = retrying(self._prepare(method, path, body, query), self.patience_secs)
-        if not reply.ok:
-            raise self._error(reply)
-        return reply
-
-    def delete(self, path: str, **query: Any) -> None:
-        once, tries = self._prepare("DELETE", path, None, query), itertools.count()
-        earlier_tries, reply = retrying(lambda: (next(tries), once()), self.patience_secs)
-        # If it is gone after a try whose answer was lost, that try did it.
-        if not reply.ok and not (isinstance(error := self._error(reply), NotFound) and earlier_tries):
-            raise error
 
     def signed(
         self,
@@ -118,10 +83,40 @@ class Api:
             raise self._strange("it has signed a request that is not HTTP")
         timeouts = self._timeouts()
         return retrying(
-            lambda: self.http.send(method, url, headers, next(timeouts), body, into), self.patience_secs
+            lambda: self.http.send(method, url, headers, next(timeouts), body, into), self.retry_secs
         )
 
-    def parse(self, kind: type[_T], reply: Reply) -> _T:
+    def _call(self, returns: type[_T], method: str, path: str, body: Any = None, **query: Any) -> _T:
+        return self._parse(returns, self._request(method, path, body, **query))
+
+    def _pages(self, item: type[_T], path: str, limit: int = MAX_BATCH, **query: Any) -> Iterator[_T]:
+        cursor = None
+        seen: set[str] = set()
+        while True:
+            page = self._call(Page[item], "GET", path, cursor=cursor, limit=limit, **query)  # type: ignore[valid-type]
+            yield from page.items
+            if page.next is None:
+                return
+            if page.next in seen or len(seen) == _MAX_PAGES:
+                raise self._strange("its list does not end")
+            cursor = page.next
+            seen.add(cursor)
+
+    def _request(self, method: str, path: str, body: Any = None, **query: Any) -> Reply:
+        """`body` may be JSON already."""
+        reply = retrying(self._prepare(method, path, body, query), self.retry_secs)
+        if not reply.ok:
+            raise self._error(reply)
+        return reply
+
+    def _delete(self, path: str, **query: Any) -> None:
+        once, tries = self._prepare("DELETE", path, None, query), itertools.count()
+        earlier_tries, reply = retrying(lambda: (next(tries), once()), self.retry_secs)
+        # If it is gone after a try whose answer was lost, that try did it.
+        if not reply.ok and not (isinstance(error := self._error(reply), NotFound) and earlier_tries):
+            raise error
+
+    def _parse(self, kind: type[_T], reply: Reply) -> _T:
         if len(reply.body) > _MAX_VALUES and value_limits.json_exceeds(
             bytes(reply.body), _MAX_VALUES, _MAX_VALUES
         ):
@@ -130,6 +125,9 @@ class Api:
             return wire.parse(kind, orjson.loads(reply.body))
         except ValueError as error:
             raise self._strange(error) from None
+
+    def _headers(self, path: str) -> dict[str, str]:
+        return {}
 
     def _strange(self, cause: object) -> ServiceUnavailable:
         return ServiceUnavailable(f"{self.url} does not answer as Milepost does: {cause}")
@@ -140,7 +138,7 @@ class Api:
         }
         url = f"{self.url}{path}?{urlencode(given)}" if given else self.url + path
         headers = {"Authorization": f"Bearer {self._endpoint.token}", "Content-Type": "application/json"}
-        headers |= self.job.headers(path) if self.job else {}
+        headers |= self._headers(path)
         data = None if body is None else memoryview(body if isinstance(body, bytes) else wire.dumps(body))
         if data is not None:
             headers[digests.HEADER] = digests.header_for(data)
@@ -155,14 +153,14 @@ class Api:
         return once
 
     def _timeouts(self) -> Iterator[float]:
-        """One for each try. A connection that stalls must not use up all the patience, and get no second."""
-        if self.patience_secs >= self._timeout_secs:
-            yield min(self._timeout_secs, self.patience_secs / 2)
+        """One for each try. A connection that stalls must leave some of the budget for a second."""
+        if self.retry_secs >= self._timeout_secs:
+            yield min(self._timeout_secs, self.retry_secs / 2)
         yield from itertools.repeat(self._timeout_secs)
 
     def _error(self, reply: Reply) -> RecorderError:
         with contextlib.suppress(ServiceUnavailable):
-            problem = self.parse(Problem, reply)
+            problem = self._parse(Problem, reply)
             if problem.code != "no_such_route":
                 kind = _BY_CODE.get(problem.code) or _BY_STATUS.get(reply.status, InvalidRequest)
                 return kind(problem.detail, problem.code)

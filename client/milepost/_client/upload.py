@@ -6,26 +6,20 @@ import time
 from collections.abc import Sequence
 
 from milepost._client.http import excerpt
-from milepost._client.renewal import renewing
-from milepost._client.routes import Link
+from milepost._client.routes import RunClient
+from milepost._client.transport import Refused
 from milepost.errors import Conflict, RecorderError, ServiceUnavailable
 from milepost_core.engine.writer import Encoded
 from milepost_core.protocol import uploads
 from milepost_core.protocol.catalog import Entry
+from milepost_core.protocol.retry import repeating
 from milepost_core.protocol.uploads import (
     Commit,
-    Confirmation,
-    Confirmed,
-    Holdings,
     NewObject,
-    NewObjects,
     Offer,
-    SignedPuts,
-    Upload,
+    OfferReply,
 )
 
-# A URL may have expired, or a byte been damaged on the way. More refusals in a row mean something else.
-_REFUSALS = 4
 # After this many offers of nothing but new chunks, the next are taken to be new too.
 _STREAK = 2
 # Confirmations wait for each other this long at most. What an outage catches unconfirmed is sent again.
@@ -35,23 +29,25 @@ _CONFIRM_SECS, _CONFIRM_OBJECTS = 2, 256
 class Uploader:
     """A call to the service costs about as much as encoding a chunk, so it makes as few as it can."""
 
-    def __init__(self, link: Link, upload_id: str) -> None:
-        self._link, self._route = link, f"/uploads/{upload_id}"
-        self.opened = link.call(Upload, "PUT", self._route)
+    def __init__(self, client: RunClient, upload_id: str) -> None:
+        self._client, self._id = client, upload_id
+        opened = client.open_upload(upload_id)
+        self.entry, self._checksum = opened.entry, opened.checksum
+        self._lease = contextlib.ExitStack()
+        self._lease.enter_context(
+            client.renewing(lambda brief: brief.open_upload(upload_id), opened.lease_secs)
+        )
         self._streak = 0
         self._unconfirmed: list[str] = []
         # None until some object is known to have arrived.
         self._confirm_at: float | None = None
         self._lock = threading.Lock()
 
-    def renewing(self) -> contextlib.AbstractContextManager[None]:
-        return renewing(self._link.api, self._link.path + self._route, self.opened.lease_secs)
-
-    def offer(self, digests: Sequence[str], bases: Sequence[str]) -> Holdings:
+    def offer(self, digests: Sequence[str], bases: Sequence[str]) -> OfferReply:
         # A wrong guess costs only the encoding: asking for a URL pins a chunk too, and tells if it is there.
         if self._streak >= _STREAK and set(digests).isdisjoint(bases):
-            return Holdings(list(digests), {}, list(bases))
-        held = self._link.call(Holdings, "POST", f"{self._route}/offers", Offer(list(digests), list(bases)))
+            return OfferReply(list(digests), {}, list(bases))
+        held = self._client.offer(self._id, Offer(list(digests), list(bases)))
         is_all_new = len(held.missing) == len(digests) and len(held.bases) == len(bases)
         self._streak = self._streak + 1 if is_all_new else 0
         return held
@@ -59,53 +55,56 @@ class Uploader:
     def put(self, objects: Sequence[Encoded]) -> list[str]:
         waiting = {item.digest: (item, self._describe(item)) for item in objects}
         refused: list[str] = []
-        refusals, reason = 0, "it signs no URL"
         while waiting:
-            wanted = NewObjects([description for _, description in waiting.values()])
-            signed = self._link.call(SignedPuts, "POST", f"{self._route}/urls", wanted)
-            refused += [digest for digest in signed.refused if waiting.pop(digest, None)]
-            if [digest for digest in signed.stored if waiting.pop(digest, None)] or refused:
-                self._streak = 0
-            sent = {}
-            for put in (put for put in signed.puts if put.digest in waiting):
-                reply = self._link.api.signed("PUT", put.url, put.headers, waiting[put.digest][0].data.data)
-                if not reply.ok:
-                    reason = f"it answers {excerpt(reply)}"
-                    break
-                sent[put.id] = put.digest
-            for absent in self._note_sent(list(sent)):
-                sent.pop(absent, None)
-                reason = "the service does not find them there; are both talking to the same bucket?"
-            for digest in sent.values():
-                waiting.pop(digest, None)
-            refusals = 0 if sent else refusals + 1
-            if waiting and refusals == _REFUSALS:
-                raise ServiceUnavailable(f"the store does not take the chunks: {reason}")
+            refused += repeating(lambda: self._send_some(waiting), Refused)
         return refused
 
-    def settle(self) -> None:
-        """Confirm all that has been sent."""
+    def confirm(self) -> None:
         with self._lock:
             ids, self._unconfirmed = self._unconfirmed, []
         if self._confirm(ids):
             raise Conflict("the store has not kept a chunk that it took", "upload_incomplete")
 
     def commit(self, wanted: Commit) -> Entry:
-        self.settle()
         try:
-            return self._link.call(Entry, "POST", f"{self._route}/commit", wanted)
+            return self._client.commit(self._id, wanted)
         except ServiceUnavailable as error:
             raise ServiceUnavailable(
                 f"{error}; the checkpoint may have been committed all the same"
             ) from None
 
-    def abort(self) -> None:
-        with contextlib.suppress(RecorderError):  # then its lease runs out
-            self._link.api.briefly().delete(self._link.path + self._route)
+    def close(self, abort: bool) -> None:
+        self._lease.close()
+        if abort:
+            with contextlib.suppress(RecorderError):  # then its lease runs out
+                self._client.briefly().abort(self._id)
+
+    def _send_some(self, waiting: dict[str, tuple[Encoded, NewObject]]) -> list[str]:
+        """Take at least one object off `waiting`, or raise. Returns the differences that were refused."""
+        count, reason = len(waiting), "it signs no URL"
+        signed = self._client.sign_puts(self._id, [description for _, description in waiting.values()])
+        refused = [digest for digest in signed.refused if waiting.pop(digest, None)]
+        if [digest for digest in signed.stored if waiting.pop(digest, None)] or refused:
+            self._streak = 0
+        sent = {}
+        for put in (put for put in signed.puts if put.digest in waiting):
+            reply = self._client.signed("PUT", put.url, put.headers, waiting[put.digest][0].data.data)
+            if not reply.ok:
+                reason = f"it answers {excerpt(reply)}"
+                break
+            sent[put.id] = put.digest
+        for absent in self._note_sent(list(sent)):
+            sent.pop(absent, None)
+            reason = "the service does not find them there; are both talking to the same bucket?"
+        for digest in sent.values():
+            waiting.pop(digest, None)
+        if len(waiting) == count:
+            raise Refused(f"the store does not take the chunks: {reason}")
+        return refused
 
     def _describe(self, item: Encoded) -> NewObject:
         return NewObject(
-            item.digest, len(item.data), uploads.checksum(self.opened.checksum, item.data.data), item.base
+            item.digest, len(item.data), uploads.checksum(self._checksum, item.data.data), item.base
         )
 
     def _note_sent(self, ids: list[str]) -> list[str]:
@@ -118,13 +117,13 @@ class Uploader:
             if is_due:
                 self._confirm_at = time.monotonic() + _CONFIRM_SECS
         if is_due:
-            self.settle()
+            self.confirm()
         return []
 
     def _confirm(self, ids: list[str]) -> list[str]:
         if not ids:
             return []
-        absent = self._link.call(Confirmed, "POST", f"{self._route}/confirmations", Confirmation(ids)).absent
+        absent = self._client.confirm(self._id, ids).absent
         if not absent:
             self._confirm_at = time.monotonic() + _CONFIRM_SECS
         return absent

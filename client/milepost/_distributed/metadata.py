@@ -28,7 +28,7 @@ class Pick(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Holding(TensorInfo):
+class HeldTensor(TensorInfo):
     # The ranks among which it is divided; None for an ordinary tensor.
     mesh: tuple[int, ...] | None
     # Each shard, with a digest that tells a replica from another value of the same name.
@@ -36,20 +36,20 @@ class Holding(TensorInfo):
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class RankMetadata:
     """A snapshot without its bytes."""
 
     tree: Item
-    tensors: list[Holding]
+    tensors: list[HeldTensor]
 
     @classmethod
-    def of(cls, snapshot: Snapshot, ranks: int = 1) -> "Share":
+    def of(cls, snapshot: Snapshot, ranks: int = 1) -> "RankMetadata":
         """Only what may have replicas among that many ranks is hashed."""
         tensors, digests = [], []
         for tensor in snapshot.tensors:
             mesh = tensor.mesh if isinstance(tensor, SplitSource) else None
             shards = [(Box(offset, shard.shape), bytearray()) for offset, shard in _shards(tensor)]
-            tensors.append(Holding(tensor.dtype, tensor.shape, mesh, shards))
+            tensors.append(HeldTensor(tensor.dtype, tensor.shape, mesh, shards))
             if ranks > len(mesh or [0]):
                 digests += [(each[1], out) for each, (_, out) in zip(_shards(tensor), shards, strict=True)]
         workers.run(digests, lambda: functools.partial(_hash, Buffer(_WINDOW_BYTES)))

@@ -1,10 +1,10 @@
-"""How the ranks' shares make one checkpoint: which tensors it has, and who uploads each shard."""
+"""The plan of a joint save: which tensors the checkpoint has, and which rank uploads each shard."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from milepost._distributed.metadata import Part, Pick, Share
+from milepost._distributed.metadata import Part, Pick, RankMetadata
 from milepost.errors import UnsupportedRecord
 from milepost_core.engine.deltas import fingerprint_of
 from milepost_core.format import tree, variants
@@ -22,17 +22,17 @@ class _Tensor:
     holders: dict[Box, dict[int, Pick]] = field(default_factory=dict)
 
 
-class Blueprint:
-    """It depends on the shares alone, so the same state is divided the same way each time, as deltas need."""
+class SavePlan:
+    """The same state is divided in the same way each time, as deltas need."""
 
-    def __init__(self, shares: Sequence[Share]) -> None:
-        tensors, places = _identify(shares)
-        trees = [_renumber(share.tree, iter(own)) for share, own in zip(shares, places, strict=True)]
+    def __init__(self, metadata: Sequence[RankMetadata]) -> None:
+        tensors, places = _identify(metadata)
+        trees = [_renumber(of_rank.tree, iter(own)) for of_rank, own in zip(metadata, places, strict=True)]
         self.tree = variants.unite(trees)
         self.ranks = [variants.difference(self.tree, own) for own in trees]
-        self.picks: list[list[Pick]] = [[] for _ in shares]
+        self.picks: list[list[Pick]] = [[] for _ in metadata]
         self._tensors: list[tuple[TensorInfo, list[tuple[Box, int, Pick]]]] = []
-        loads = [0] * len(shares)
+        loads = [0] * len(metadata)
         for tensor in tensors:
             if not covers(tensor.info.shape, list(tensor.holders)):
                 raise UnsupportedRecord(
@@ -76,14 +76,14 @@ class Blueprint:
         return Manifest(self.tree, tensors, chunks, generation, ranks=self.ranks if any(self.ranks) else [])
 
 
-def _identify(shares: Sequence[Share]) -> tuple[list[_Tensor], list[list[int]]]:
+def _identify(metadata: Sequence[RankMetadata]) -> tuple[list[_Tensor], list[list[int]]]:
     """The distinct tensors, and for each rank which of them each of its tensor nodes is."""
     # One name within one mesh is one tensor.
     named: dict[Hashable, _Tensor] = {}
-    nodes: list[list[Hashable]] = [[] for _ in shares]
-    for rank, share in enumerate(shares):
-        for name, _, node in tree.named_nodes(share.tree):
-            held = share.tensors[index := node.detail["index"]]
+    nodes: list[list[Hashable]] = [[] for _ in metadata]
+    for rank, of_rank in enumerate(metadata):
+        for name, _, node in tree.named_nodes(of_rank.tree):
+            held = of_rank.tensors[index := node.detail["index"]]
             info = TensorInfo(held.dtype, held.shape)
             nodes[rank].append(key := (name, info, (rank,) if held.mesh is None else held.mesh))
             tensor = named.setdefault(key, _Tensor(name, info))

@@ -1,9 +1,9 @@
 """The other processes of a torch.distributed job, if this is one."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from milepost._state.backends.torch import tensors as torch_tensors
 from milepost.errors import RecorderError
 
 _T = TypeVar("_T")
@@ -12,7 +12,7 @@ _R = TypeVar("_R")
 
 def place() -> tuple[int, int] | None:
     """This process's rank and the world size, if it is part of a process group."""
-    torch = torch_tensors.imported()
+    torch = sys.modules.get("torch")
     if torch is None or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
     return torch.distributed.get_rank(), torch.distributed.get_world_size()
@@ -28,7 +28,7 @@ class Channel:
     def __init__(self) -> None:
         self.rank, self.size = place() or (0, 1)
         self._world = _world()
-        self.group = torch_tensors.imported().distributed.new_group(backend="gloo") if self.size > 1 else None
+        self.group = sys.modules["torch"].distributed.new_group(backend="gloo") if self.size > 1 else None
 
     def is_open(self) -> bool:
         return self._world is _world()
@@ -53,7 +53,7 @@ def decide(
     me, size = (channel.rank, channel.size) if channel else place() or (0, 1)
     if size == 1:
         return conclude([work()])[0]
-    distributed, group = torch_tensors.imported().distributed, channel and channel.group
+    distributed, group = sys.modules["torch"].distributed, channel and channel.group
     raised: list[Exception] = []
 
     def attempt(call: Callable[[], Any]) -> Any:
@@ -88,4 +88,4 @@ def decide(
 
 
 def _world() -> Any:
-    return torch_tensors.imported().distributed.group.WORLD if place() else None
+    return sys.modules["torch"].distributed.group.WORLD if place() else None

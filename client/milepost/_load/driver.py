@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from milepost._client import download
-from milepost._client.routes import Link
+from milepost._client.routes import RunClient
 from milepost._distributed import ranks
-from milepost._load.folder import Arrival
+from milepost._load.folder import StagedFolder
 from milepost._progress import progress
 from milepost._session.connection import Connection
 from milepost._state.nodes import where
@@ -28,7 +28,7 @@ from milepost_core.protocol.catalog import Selector
 
 def load(
     connection: Connection,
-    link: Link,
+    client: RunClient,
     selector: Selector,
     tree: Item = None,
     stage: Callable[[Callable[[], Any]], Any] = lambda work: work(),
@@ -39,7 +39,7 @@ def load(
     `stage` runs each stage. Ranks take them in step, since their objects' methods may talk to each other.
     """
     with contextlib.ExitStack() as lease:
-        checkpoint = stage(lambda: lease.enter_context(download.opened(link, selector)))
+        checkpoint = stage(lambda: lease.enter_context(download.opened(client, selector)))
         manifest, entry = checkpoint.manifest, checkpoint.entry
         if manifest.files and not any(member.format for member in manifest.files.members):
             raise DeserializeError(f"{reference(entry)} is plain bytes with no known tensors; use load_files")
@@ -51,7 +51,7 @@ def load(
         size = sum(span.length for span, _, _ in wanted)
         with progress(f"loading {reference(entry)}", size) as advance:
             stage(lambda: reader.read(manifest, wanted, checkpoint.source, connection.saver.cache, advance))
-    _remember(connection, link, checkpoint)
+    _remember(connection, client, checkpoint)
     return stage(restore.finish), CheckpointEntry._holding(entry, manifest)
 
 
@@ -77,37 +77,37 @@ def own_tree(manifest: Manifest) -> Item:
 
 def load_files(
     connection: Connection,
+    client: RunClient,
     selector: Selector,
     folder: Path,
     keys: str | Iterable[str] | None,
     overwrite: bool,
-    link: Link | None = None,
 ) -> CheckpointEntry:
-    """`link` is for another run's files, such as those of a fork's parent."""
-    link = link or connection.link
-    with download.opened(link, selector) as checkpoint:
+    with download.opened(client, selector) as checkpoint:
         manifest, entry = checkpoint.manifest, checkpoint.entry
-        layouts = layout.files_of(manifest, f"{link.address.run}-{entry.version}", keys)
+        layouts = layout.files_of(manifest, f"{client.address.run}-{entry.version}", keys)
         try:
             with (
-                contextlib.closing(Arrival(folder, [each.name for each in layouts], overwrite)) as arrival,
+                contextlib.closing(
+                    StagedFolder(folder, [each.name for each in layouts], overwrite)
+                ) as staged,
                 progress(f"loading {reference(entry)}", sum(each.size for each in layouts)) as advance,
             ):
                 reader.read(
-                    manifest, _targets(layouts, arrival), checkpoint.source, connection.saver.cache, advance
+                    manifest, _targets(layouts, staged), checkpoint.source, connection.saver.cache, advance
                 )
-                arrival.publish()
+                staged.publish()
         except OSError as error:
             raise InvalidRequest(
                 f"cannot write to {folder}: {error.strerror or error}", "cannot_write"
             ) from error
-    _remember(connection, link, checkpoint)
+    _remember(connection, client, checkpoint)
     return CheckpointEntry._holding(entry, manifest)
 
 
-def _targets(layouts: Sequence[Layout], arrival: Arrival) -> Iterator[reader.Target]:
+def _targets(layouts: Sequence[Layout], staged: StagedFolder) -> Iterator[reader.Target]:
     for each in layouts:
-        write = arrival.create(each.name, each.executable)
+        write = staged.create(each.name, each.executable)
         for offset, segment in each.placed():
             if isinstance(segment, bytes):
                 write(offset, memoryview(segment))
@@ -115,7 +115,7 @@ def _targets(layouts: Sequence[Layout], arrival: Arrival) -> Iterator[reader.Tar
                 yield segment, write, offset
 
 
-def _remember(connection: Connection, link: Link, checkpoint: download.Checkpoint) -> None:
+def _remember(connection: Connection, client: RunClient, checkpoint: download.Checkpoint) -> None:
     """Later saves make deltas against what was loaded. Chunks are shared only within a project."""
-    if connection.writable and link.address.project == connection.link.address.project:
+    if connection.writable and client.address.project == connection.client.address.project:
         connection.saver.remember(checkpoint.manifest, checkpoint.entry)

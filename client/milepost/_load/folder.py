@@ -11,8 +11,8 @@ from milepost_core.engine.tensors import Write
 from milepost_core.files.local import flush
 
 
-class Arrival:
-    """Files being written out of sight, to appear in a folder when all of them are whole."""
+class StagedFolder:
+    """Files being written in a hidden folder, to appear in a folder when all of them are whole."""
 
     def __init__(self, folder: Path, names: Sequence[str], overwrite: bool) -> None:
         self._folder, self._names = folder, names

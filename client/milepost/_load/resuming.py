@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from milepost._catalog import locate
 from milepost._distributed import ranks
 from milepost._load.driver import load
 from milepost._session.connection import Connection
@@ -37,7 +36,7 @@ def start_attempt(connection: Connection, loaded: Entry | None, leader: int, cat
     def start() -> tuple[str, int]:
         if catch_up:
             connection.session().outbox.catch_up()
-        own = loaded.version if loaded and loaded.run == str(connection.link.address) else None
+        own = loaded.version if loaded and loaded.run == str(connection.client.address) else None
         number = connection.start_attempt(own, resumes=True).number
         connection.join_attempt(number)
         return connection.job.id, number
@@ -53,7 +52,7 @@ def load_together(connection: Connection, into: Any, selector: Selector, strict:
     def pick(runs: Sequence[str]) -> list[str]:
         if len(set(runs)) > 1:
             raise InvalidRequest("the ranks have opened different runs; all must load from one")
-        return [reference(connection.link.find(selector))] * len(runs)
+        return [reference(connection.client.find(selector))] * len(runs)
 
     return _restore(
         connection, ranks.decide(lambda: connection.opened.id, pick), into, strict, resuming=False
@@ -61,35 +60,35 @@ def load_together(connection: Connection, into: Any, selector: Selector, strict:
 
 
 def find_origin(connection: Connection, selector: Selector) -> str | None:
-    """The checkpoint to go on from. Only the service's word that there is none allows a fresh start."""
-    link = connection.link
+    """The checkpoint to go on from. Only the service's answer that there is none allows a fresh start."""
+    client = connection.client
     connection.prepare_resume()
     try:
-        entry = link.find(selector)
+        entry = client.find(selector)
     except CheckpointNotFound as error:
         if error.code != "no_checkpoint_yet":
             raise
         if connection.opened.parent is None:
             return None
-        link, parent = locate(link, connection.opened.parent)
-        entry = link.find(parent)
+        client, parent = client.checkpoint(connection.opened.parent)
+        entry = client.find(parent)
         if entry.created_at > connection.opened.created_at:
             raise CheckpointNotFound(
-                f"{connection.opened.parent}, which {connection.link.address} is a fork of, has been "
+                f"{connection.opened.parent}, which {connection.client.address} is a fork of, has been "
                 "deleted, and another run has its name now"
             ) from None
         # The name may be that of another part of the parent's save point.
         if selector.name in (None, entry.name) or entry.step is None:
-            entry = link.find(dataclasses.replace(selector, version=entry.version))
+            entry = client.find(dataclasses.replace(selector, version=entry.version))
         else:
-            entry = link.find(dataclasses.replace(selector, step=entry.step))
+            entry = client.find(dataclasses.replace(selector, step=entry.step))
     return reference(entry)
 
 
 def _restore(connection: Connection, origin: str, into: Any, strict: bool, resuming: bool) -> CheckpointEntry:
-    link, picked = locate(connection.link, origin)
+    client, picked = connection.client.checkpoint(origin)
     tree, entry = load(
-        connection, link, picked, stage=ranks.in_step, into=into, strict=strict, resuming=resuming
+        connection, client, picked, stage=ranks.in_step, into=into, strict=strict, resuming=resuming
     )
     if tree is not into:
         raise InvalidRequest(f"a {type(into).__name__} cannot be restored in place; put it in a dict")

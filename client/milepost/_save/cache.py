@@ -5,7 +5,8 @@ import logging
 import os
 from dataclasses import dataclass
 
-from milepost._save.disk import Disk
+from milepost._queue.disk import Disk
+from milepost_core.engine.reader import ChunkCache
 from milepost_core.engine.workers import Buffer
 from milepost_core.format.chunk import MAX_CHUNK_BYTES, Bytes, digest_of
 
@@ -15,7 +16,7 @@ _log = logging.getLogger("milepost")
 
 
 @dataclass(frozen=True)
-class Cache:
+class Cache(ChunkCache):
     disk: Disk
     # A process that will never save has no use for bases.
     filling: bool = True

@@ -1,85 +1,127 @@
-"""A thing on its way to the service, which lies in memory until there is reason to put it in the spool."""
+"""A background save as a task in a queue, and its form in the spool."""
 
-import abc
-import contextlib
+import dataclasses
+import functools
 import itertools
+import os
 import threading
-from collections.abc import Iterable
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import BinaryIO
 
-from milepost._client.routes import Link
-from milepost._save.spool import REFUSED, Spool
+import msgpack
+import orjson
 
-_numbers = itertools.count(1)
+from milepost._queue import spool
+from milepost._queue.spool import Spool
+from milepost._queue.task import Task
+from milepost.entry import CheckpointEntry
+from milepost.errors import IntegrityError
+from milepost_core.engine.driver import SaveRequest
+from milepost_core.engine.tensors import Snapshot, TensorSource
+from milepost_core.format import tree
+from milepost_core.format.members import Files
+from milepost_core.protocol import wire
+
+_PART_BYTES = 4 << 20
 
 
-class _AlreadySent(Exception):
-    pass
+class SaveTask(Task):
+    """It can move from memory to the spool even while it is being sent.
 
+    A joint save brings its own `deliver`. It cannot be spooled, since no rank could send it again alone.
+    """
 
-class Parcel(abc.ABC):
-    suffix: ClassVar[str]
-    # One that cannot wait in the spool does not wait in its lane either: it has a single try.
-    can_be_spooled: ClassVar[bool] = True
+    suffix = spool.SAVE
 
-    def __init__(self, spool: Spool, what: str, path: Path | None = None) -> None:
-        self.what, self.path = what, path
-        # An inherited parcel was left by another process: nobody here is waiting for its future.
-        self.inherited = path is not None
-        self.future: Future[Any] = Future()
-        self.future.set_running_or_notify_cancel()
-        self._spool, self._number = spool, next(_numbers)
-        self._over = False
-        self._spilling = threading.Lock()
+    def __init__(
+        self,
+        folder: Spool,
+        source: tuple[SaveRequest, Snapshot] | Path,
+        deliver: Callable[[Snapshot], CheckpointEntry] | None = None,
+    ) -> None:
+        self.deliver, self.can_be_spooled = deliver, deliver is None
+        self._spooled: _SpooledSave | None = None
+        self._moving = threading.Lock()
+        if isinstance(source, Path):
+            super().__init__(folder, f"the save in {source}", source)
+            self._staged = None
+        else:
+            super().__init__(folder, str(source[0]))
+            self._staged = source
 
-    @property
-    def in_memory(self) -> bool:
-        return self.path is None and not self._over
-
-    @abc.abstractmethod
-    def send(self, link: Link) -> Any:
-        """Deliver it, from wherever it lies. Doing so twice must store it once."""
-
-    @abc.abstractmethod
-    def _body(self) -> tuple[int, Iterable[bytes | memoryview]]:
-        """Its size and bytes in the spool."""
-
-    @abc.abstractmethod
-    def _leave_memory(self) -> None:
-        """From now on, use only `path`."""
-
-    @abc.abstractmethod
-    def close(self) -> None:
-        """Close whatever `send` left open for another try."""
-
-    def spill(self) -> None:
-        """Move it to the spool, if it can be. Once it is not `in_memory`, its memory may be reused."""
-
-        def unless_sent(part: bytes | memoryview) -> bytes | memoryview:
-            if self._over:
-                raise _AlreadySent
-            return part
-
-        with self._spilling, contextlib.suppress(_AlreadySent):
-            if self.can_be_spooled and self.in_memory:
-                size, parts = self._body()
-                self.path = self._spool.write(self._number, self.suffix, size, map(unless_sent, parts))
-            if self.path:  # an earlier call may have been interrupted just here
-                self._leave_memory()
-
-    def settle(self, outcome: Any) -> None:
-        """Resolve the future with a result or an error, unless that has been done."""
-        # A callback runs on the sender's thread, which must survive even one that calls sys.exit().
-        with contextlib.suppress(InvalidStateError, SystemExit, KeyboardInterrupt):
-            (self.future.set_exception if isinstance(outcome, Exception) else self.future.set_result)(outcome)
+    def contents(self) -> tuple[SaveRequest, Snapshot]:
+        with self._moving:
+            request, snapshot = self._staged or self._from_spool()
+        movable = snapshot.reading_from(
+            functools.partial(self._read, index) for index in range(len(snapshot.tensors))
+        )
+        return dataclasses.replace(request, inherited=self.inherited), movable
 
     def dispose(self, delivered: bool) -> None:
-        """It will not be sent again. A spooled one that the service refused is set aside, not deleted."""
-        self._over = True
-        with self._spilling, contextlib.suppress(OSError):
-            if self.path and delivered:
-                self.path.unlink()
-            elif self.path:
-                self.path = self.path.rename(self.path.with_name(self.path.name + REFUSED))
+        super().dispose(delivered)
+        self._leave_memory()
+        self.close()
+
+    def close(self) -> None:
+        with self._moving:
+            if self._spooled:
+                self._spooled.file.close()
+                self._spooled = None
+
+    def _read(self, index: int, offset: int, out: memoryview) -> None:
+        with self._moving:
+            (self._staged or self._from_spool())[1].tensors[index].read(offset, out)
+
+    def _from_spool(self) -> tuple[SaveRequest, Snapshot]:
+        assert self.path is not None
+        self._spooled = self._spooled or _SpooledSave(spool.open_body(self.path)[0])
+        return self._spooled.request, self._spooled.snapshot
+
+    def _leave_memory(self) -> None:
+        with self._moving:
+            self._staged = None
+
+    def _body(self) -> tuple[int, Iterable[bytes | memoryview]]:
+        assert self._staged is not None
+        request, snapshot = self._staged
+        table = [(tensor.dtype, tensor.shape, tensor.frozen, tensor.key) for tensor in snapshot.tensors]
+        head = msgpack.packb(
+            {
+                "order": wire.dumps(request),
+                "tree": snapshot.tree,
+                "tensors": table,
+                "files": snapshot.files and snapshot.files.pack(),
+            }
+        )
+        head = len(head).to_bytes(8, "little") + head
+        return len(head) + snapshot.nbytes, itertools.chain([head], _tensor_bytes(snapshot))
+
+
+def _tensor_bytes(snapshot: Snapshot) -> Iterator[memoryview]:
+    buffer = memoryview(bytearray(_PART_BYTES))
+    for tensor in snapshot.tensors:
+        size = tensor.nbytes
+        for offset in range(0, size, _PART_BYTES):
+            part = buffer[: size - offset]
+            tensor.read(offset, part)  # staged bytes, which may be cut anywhere
+            yield part
+
+
+class _SpooledSave:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        head = msgpack.unpackb(file.read(int.from_bytes(file.read(8), "little")))
+        self.request = wire.parse(SaveRequest, orjson.loads(head["order"]))
+        tensors, start = [], file.tell()
+        for dtype, shape, frozen, key in head["tensors"]:
+            tensors.append(
+                TensorSource(dtype, tuple(shape), functools.partial(self._read, start), frozen, key)
+            )
+            start += tensors[-1].nbytes
+        files = head["files"] and Files.unpack(head["files"], [tensor.nbytes for tensor in tensors])
+        self.snapshot = Snapshot(tree.parse(head["tree"], len(tensors)), tensors, files)
+
+    def _read(self, start: int, offset: int, out: memoryview) -> None:
+        if os.preadv(self.file.fileno(), [out], start + offset) != len(out):
+            raise IntegrityError(f"{self.file.name} has been cut short")

@@ -1,23 +1,22 @@
-"""What a run and its recorders share: the link, the cache, and this process's session."""
+"""What a run and its recorders share: the client, the cache, and this process's session."""
 
 import logging
 import os
 import threading
 from typing import Any
 
-from milepost._client import settings as config
 from milepost._client.job import Job, new_id
-from milepost._client.routes import Link
-from milepost._client.transport import Api
+from milepost._client.routes import ServiceClient
+from milepost._client.settings import Endpoint
+from milepost._queue.disk import Disk
 from milepost._save.cache import Cache
-from milepost._save.disk import Disk
 from milepost._save.saver import Saver
 from milepost._session.heartbeat import Heartbeat
 from milepost._session.outbox import Pending
 from milepost._session.session import Session
 from milepost.errors import InvalidRequest
 from milepost_core.protocol import catalog
-from milepost_core.protocol.catalog import VISITOR, Attempt, NewAttempt, Pulse, Run, RunSettings
+from milepost_core.protocol.catalog import VISITOR, Attempt, NewAttempt, RunSettings
 from milepost_core.protocol.references import Address
 
 _starting = threading.Lock()
@@ -35,17 +34,16 @@ os.register_at_fork(after_in_child=_after_fork)
 class Connection:
     """With `settings`, it opens the run for writing; without, it only reads."""
 
-    def __init__(self, address: Address, endpoint: config.Endpoint, settings: RunSettings | None) -> None:
-        link, self.writable = Link(Api(endpoint), address), settings is not None
-        self.job = Job(link.path)
-        self.link = Link(link.api.on_behalf_of(self.job), address) if self.writable else link
+    def __init__(self, address: Address, endpoint: Endpoint, settings: RunSettings | None) -> None:
+        self.writable, self.job = settings is not None, Job()
+        self.client = ServiceClient(endpoint).run(address, self.job if self.writable else None)
         cache = Cache(Disk.configured(), filling=self.writable)
-        self.opened = self.link.call(Run, "PUT" if self.writable else "GET", "", settings)
+        self.opened = self.client.open(settings) if self.writable else self.client.info()
         self.saver = Saver(cache, self.opened.parent)
         self.job.run_id, self.job.attempt = self.opened.id, self.opened.attempt
         if self.writable:
-            pulse = self.link.call(Pulse, "POST", "/heartbeat", catalog.Heartbeat(self.job.attempt, False))
-            self.job.trains, self.job.contact_at = pulse.standing == "holder", pulse.now
+            reply = self.client.heartbeat(catalog.Heartbeat(self.job.attempt, False))
+            self.job.trains, self.job.contact_at = reply.standing == "holder", reply.now
         # Where a save that has no step of its own belongs in the telemetry.
         self.logged_step: int | None = None
         # Another rank logs for this one.
@@ -61,7 +59,7 @@ class Connection:
 
     def check_writable(self) -> None:
         if not self.writable:
-            raise InvalidRequest(f"{self.link.address} was opened with mode='read'", "read_only")
+            raise InvalidRequest(f"{self.client.address} was opened with mode='read'", "read_only")
 
     def session(self) -> Session:
         """Threads do not survive a fork, so a child process that writes gets a session of its own."""
@@ -89,14 +87,13 @@ class Connection:
 
     def prepare_resume(self) -> None:
         """Make sure that the latest checkpoint is the newest work, and not where an idle job resumed."""
-        beat = catalog.Heartbeat(self.job.attempt, leads=False, about_to_resume=True)
-        self.link.call(Pulse, "POST", "/heartbeat", beat)
+        self.client.heartbeat(catalog.Heartbeat(self.job.attempt, leads=False, about_to_resume=True))
 
     def start_attempt(self, version: int | None, resumes: bool) -> Attempt:
         session = self.session()
         if resumes and self.job.id == VISITOR:  # it had ended, and now begins again
             self.job.id, session.heartbeat.leads = new_id(), True
-        attempt = self.link.call(Attempt, "POST", "/attempts", NewAttempt(version, False, new_id(), resumes))
+        attempt = self.client.start_attempt(NewAttempt(version, False, new_id(), resumes))
         self.job.trains |= resumes
         session.has_resumed |= resumes
         for notice in attempt.warnings:
@@ -111,13 +108,13 @@ class Connection:
         """Become part of another rank's job, which logs and says how the run ends."""
         heartbeat = self.session().heartbeat
         if self.job.trains and self.job.id not in (job_id, VISITOR):
-            self.link.api.delete(f"{self.link.path}/holder")  # this rank may have been the one to make it
+            self.client.release()  # this rank may have been the one to make it
         heartbeat.leads = False
         self.join_attempt(attempt)
         self.job.id, self.job.trains, self.follows = job_id, job_id != VISITOR, True
 
     def close(self, outcome: BaseException | str | None) -> None:
-        """End this process's session: well, or with an error that is on its way up, or with a reason."""
+        """End this process's session. `Session.close` explains the outcome."""
         session = self.unfinished()
         try:
             if session:
@@ -126,9 +123,9 @@ class Connection:
             # Nobody would end the run again if a save after the end were to make this job its holder.
             if session and session.heartbeat.leads and not self.pending():
                 self.job.id = VISITOR
-            self.link.api.http.close()
+            self.client.http.close()
             self.saver.free_memory()
 
     def _new_session(self, leads: bool) -> Session:
-        heartbeat = Heartbeat(self.link, self.job, leads, self.opened.state == "cancelled")
-        return Session(self.link, self.job, self.saver, heartbeat)
+        heartbeat = Heartbeat(self.client, self.job, leads, self.opened.state == "cancelled")
+        return Session(self.client, self.job, self.saver, heartbeat)

@@ -1,4 +1,4 @@
-"""One process's part in a run: its outbox, its heartbeat, and the word on how it ended."""
+"""One process's part in a run: its outbox, its heartbeat, and the report of how it ended."""
 
 import atexit
 import contextlib
@@ -8,7 +8,7 @@ import os
 import sys
 
 from milepost._client.job import Job
-from milepost._client.routes import Link
+from milepost._client.routes import RunClient
 from milepost._save.saver import Saver
 from milepost._session.heartbeat import Heartbeat
 from milepost._session.outbox import Outbox
@@ -23,14 +23,13 @@ _log = logging.getLogger("milepost")
 
 
 class Session:
-    def __init__(self, link: Link, job: Job, saver: Saver, heartbeat: Heartbeat) -> None:
+    def __init__(self, client: RunClient, job: Job, saver: Saver, heartbeat: Heartbeat) -> None:
         self.pid, self.heartbeat = os.getpid(), heartbeat
-        self._link, self._job = link, job
-        self.outbox = Outbox(link, job, saver, heartbeat.beat_if_due)
+        self._client, self._job = client, job
+        self.outbox = Outbox(client, job, saver)
         self.closed = False
         self.has_resumed = False
-        self.outbox.adopt_orphans()
-        self.outbox.start()
+        heartbeat.start()
         atexit.register(self._at_exit)
         # A child of multiprocessing leaves by os._exit, past atexit.
         is_child = multiprocessing.parent_process() is not None
@@ -39,7 +38,7 @@ class Session:
         )
 
     def close(self, outcome: BaseException | str | None) -> None:
-        """End well, or for a reason, or with an error that trouble in closing must not hide."""
+        """The outcome is None for success, a reason, or an error that a failure in closing must not hide."""
         if not isinstance(outcome, BaseException):
             self._end(outcome, declared=outcome is not None)
         elif isinstance(outcome, SystemExit) and not outcome.code:
@@ -48,8 +47,8 @@ class Session:
             reason = f"{type(outcome).__name__}: {outcome}".removesuffix(": ")
             try:
                 self._end(reason, interrupted=isinstance(outcome, KeyboardInterrupt))
-            except RecorderError as trouble:
-                _log.error("milepost: %s", trouble)
+            except RecorderError as problem:
+                _log.error("milepost: %s", problem)
 
     def _end(self, reason: str | None, interrupted: bool = False, declared: bool = False) -> None:
         """End as failed if there is a reason, or if anything could not be stored; else as finished."""
@@ -60,10 +59,10 @@ class Session:
             self._close_outbox(_INTERRUPTED_SECS if interrupted else None)
             if self.has_resumed and self.heartbeat.leads and not interrupted:
                 self.heartbeat.wait_for_displaced_job()
-            self._report(self._link.briefly() if reason else self._link, reason, declared)
+            self._report(self._client.briefly() if reason else self._client, reason, declared)
         except RecorderError as error:
             with contextlib.suppress(RecorderError):
-                self._report(self._link.briefly(), reason or str(error))
+                self._report(self._client.briefly(), reason or str(error))
             raise
 
     def _close_outbox(self, timeout: float | None) -> None:
@@ -71,20 +70,21 @@ class Session:
         try:
             self.outbox.close(timeout)
         finally:
-            self.closed = self.heartbeat.stopped = True
+            self.closed = True
+            self.heartbeat.stop()
 
     def _at_exit(self) -> None:
         if os.getpid() != self.pid or self.closed:
             return
         if not self.outbox.pending():
-            self._link = self._link.briefly()  # with nothing at stake, do not keep the process waiting
+            self._client = self._client.briefly()  # with nothing at stake, do not keep the process waiting
         try:
             # A child's error is still on its way up; the main program's has been printed, as a prompt's are.
             self.close(sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)))
         except RecorderError as error:
-            _log.error("milepost: %s: %s", self._link.address, error)
+            _log.error("milepost: %s: %s", self._client.address, error)
 
-    def _report(self, link: Link, reason: str | None, declared: bool = False) -> None:
+    def _report(self, client: RunClient, reason: str | None, declared: bool = False) -> None:
         """A visitor's end is not the run's, but it may declare a run failed that no live job holds."""
         if self.heartbeat.leads:
             change = RunChange(
@@ -93,7 +93,7 @@ class Session:
                 attempt=None if declared and not self._job.trains else self._job.attempt,
             )
             with self.heartbeat.lock:
-                link.api.request("PATCH", link.path, change)
+                client.change(change)
 
 
 def printable(text: str) -> str:

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from milepost._client.job import Job
-from milepost._client.routes import Link
-from milepost._client.transport import Api
+from milepost._client.routes import ServiceClient
+from milepost._queue.disk import Disk
+from milepost._queue.spool import LOG, REFUSED, SAVE, Spool
 from milepost._save.cache import Cache
-from milepost._save.disk import Disk
 from milepost._save.saver import Saver
-from milepost._save.spool import LOG, REFUSED, SAVE, Spool
 from milepost._session.outbox import Outbox
 from milepost.errors import RecorderError, RunNotFound
-from milepost_core.protocol.catalog import VISITOR, Run
+from milepost_core.protocol.catalog import VISITOR
 
 
 @dataclass(frozen=True)
@@ -45,23 +44,18 @@ def waiting(disk: Disk) -> list[Waiting]:
     ]
 
 
-def send(api: Api, disk: Disk) -> Iterator[RecorderError]:
+def send(service: ServiceClient, disk: Disk) -> Iterator[RecorderError]:
     """Send all that belongs to this service, and yield the error of each run for which that fails."""
     for origin in {spool.origin.run_id: spool.origin for spool in Spool.every(disk)}.values():
-        link = Link(api, origin.address)
         try:
-            run = link.call(Run, "GET", "")
+            run = service.run(origin.address).info()
             if run.id != origin.run_id:
-                raise RunNotFound(f"the run of that name at {api.url} is another one")
+                raise RunNotFound(f"the run of that name at {service.url} is another one")
             for spool in Spool.every(disk):
                 if spool.origin.run_id == run.id:
                     spool.requeue_refused_saves()
-            job = Job(link.path, VISITOR, run.id)
-            link = Link(api.on_behalf_of(job), origin.address)
-            outbox = Outbox(link, job, Saver(Cache(disk), run.parent), lambda: None)
-            outbox.adopt_orphans()
-            outbox.start()
-            outbox.close()
+            job = Job(VISITOR, run.id)
+            Outbox(service.run(origin.address, job), job, Saver(Cache(disk), run.parent)).close()
         except RecorderError as error:
             yield type(error)(f"{origin.address}, spooled for {origin.url}: {error}", error.code)
 

@@ -6,19 +6,19 @@ from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
-class Pending:
+class Deferred:
     make: Callable[[], Any]
 
 
 def resolve(part: Any) -> Any:
-    return part.make() if type(part) is Pending else part
+    return part.make() if type(part) is Deferred else part
 
 
-def later(parts: list[Any], make: Callable[[list[Any]], Any]) -> Pending:
+def later(parts: list[Any], make: Callable[[list[Any]], Any]) -> Deferred:
     """`make(parts)`, once the bytes have arrived."""
-    return Pending(lambda: make([resolve(part) for part in parts]))
+    return Deferred(lambda: make([resolve(part) for part in parts]))
 
 
 def when_ready(parts: list[Any], make: Callable[[list[Any]], Any]) -> Any:
-    """`make(parts)`, at once unless one of them is pending."""
-    return later(parts, make) if Pending in map(type, parts) else make(parts)
+    """`make(parts)`, at once unless one of them is deferred."""
+    return later(parts, make) if Deferred in map(type, parts) else make(parts)

@@ -1,13 +1,13 @@
 """Small operations on the item tree: trees inside details, Record marks, and reporting bad nodes."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-from milepost.errors import DeserializeError
+from milepost.errors import DeserializeError, RecorderError
 from milepost_core.format.tree import BLOB, TENSOR, Item, Node, Path, dotted, parse
 
 BOXED = "boxed"
-# What Python and the frameworks raise when handed a detail of the wrong form.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 MAKE_A_RECORD = (
     "Make it a Record: give it into_item(settings) and from_item(item, device), "
     "or put @milepost.record on a dataclass"
@@ -20,6 +20,17 @@ def where(path: Path) -> str:
 
 def malformed(node: Node, path: Path) -> DeserializeError:
     return DeserializeError(f"the checkpoint holds a malformed {node.kind!r} node at {where(path)}")
+
+
+@contextlib.contextmanager
+def well_formed(node: Node, path: Path) -> Iterator[None]:
+    """Blames the node for what Python and the frameworks raise when handed a detail of the wrong form."""
+    try:
+        yield
+    except RecorderError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise malformed(node, path) from error
 
 
 def embed(item: Item) -> Any:

@@ -25,6 +25,7 @@ class PrecisionSettings:
 
     @property
     def float_dtype(self) -> str | None:
+        """The name of the type in which floats are stored, or None."""
         return self._float_dtype
 
     def __eq__(self, other: object) -> bool:

@@ -28,6 +28,7 @@ class RngState:
         self._extras = extra_generators
 
     def state_dict(self) -> dict[str, Any]:
+        """The state of every generator, as plain values and arrays."""
         state: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
         if (torch := torch_tensors.imported()) is not None:
             # As arrays, which stay on the CPU whatever device a load names.
@@ -56,6 +57,7 @@ class RngState:
         return "not the state of an RngState"
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Set the generators. Raises `DeserializeError` if the state was saved with other extra ones."""
         if problem := self._mismatch(state):
             raise DeserializeError(f"cannot restore the generators: {problem}")
         rank = ranks.rank()

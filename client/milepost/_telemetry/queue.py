@@ -1,61 +1,32 @@
-"""Telemetry: gathered in memory, then sent in parcels."""
+"""The queue of a run's telemetry. It has a thread of its own, so that a long upload holds up no chart."""
 
-import collections
-import itertools
-from collections.abc import Iterable, Iterator
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import orjson
 
-from milepost._client.routes import Link
-from milepost._save import spool
-from milepost._save.spool import Spool
-from milepost._save.task import Parcel
-from milepost._telemetry.steps import step_to_dict
-from milepost.errors import InvalidRequest
-from milepost_core.protocol import wire
-from milepost_core.protocol.fields import MAX_BATCH
-from milepost_core.protocol.telemetry import NewMessage
+from milepost._client.job import Job
+from milepost._client.routes import RunClient
+from milepost._queue import spool
+from milepost._queue.sending import Outage, SendQueue
+from milepost._queue.spool import Spool
+from milepost._queue.task import Task
+from milepost._telemetry.buffer import Call, TelemetryBuffer
+from milepost.errors import InvalidRequest, RecorderError, SpoolFull
 
-# These keep each request well under the service's limit on a body.
-_STEPS_AT_A_TIME = 20_000
-_VALUES_AT_A_TIME = 100_000
-_MESSAGES_AT_A_TIME = 50
-
-# A request: its method, its route within the run, and its body.
-_Call = tuple[str, str, Any]
+# How long a commit waits for the telemetry logged before it.
+_SETTLE_SECS = 30
+_PACK_SECS = 0.9
 
 
-class Journal:
-    """What has been logged and not yet packed. Any thread may append; that is all that logging costs."""
-
-    def __init__(self) -> None:
-        self.steps: collections.deque[tuple[int, Any, Any, Any]] = collections.deque()
-        self.metrics: collections.deque[tuple[int, dict[str, Any]]] = collections.deque()
-        self.messages: collections.deque[NewMessage] = collections.deque()
-        self.configs: collections.deque[dict[str, Any]] = collections.deque()
-
-    def __bool__(self) -> bool:
-        return bool(self.steps or self.metrics or self.messages or self.configs)
-
-    def take(self) -> list[_Call]:
-        """Empty the journal into requests."""
-        calls: list[_Call] = [("PATCH", "", {"config": config}) for config in _drain(self.configs)]
-        # Of a step logged twice, the last counts.
-        steps = sorted({record[0]: record for record in _drain(self.steps)}.items())
-        for batch in _batches((step_to_dict(*record) for _, record in steps), _STEPS_AT_A_TIME):
-            calls.append(("POST", "/steps", batch))
-        calls += [("POST", "/metrics", batch) for batch in _series(_drain(self.metrics))]
-        for batch in _batches(map(vars, _drain(self.messages)), _MESSAGES_AT_A_TIME):
-            calls.append(("POST", "/messages", batch))
-        return calls
-
-
-class LogParcel(Parcel):
+class TelemetryTask(Task):
     suffix = spool.LOG
 
-    def __init__(self, folder: Spool, source: tuple[int | None, list[_Call]] | Path) -> None:
+    def __init__(self, folder: Spool, source: tuple[int | None, list[Call]] | Path) -> None:
         if isinstance(source, Path):
             super().__init__(folder, f"the telemetry in {source}", source)
             self._content = None
@@ -63,24 +34,13 @@ class LogParcel(Parcel):
             super().__init__(folder, "a batch of telemetry")
             self._content = {"attempt": source[0], "calls": source[1]}
 
-    def send(self, link: Link) -> None:
-        content: Any = self._content
-        if content is None:
-            assert self.path is not None
-            file, size = spool.open_body(self.path)
-            with file:
-                content = orjson.loads(file.read(size))
-        link, refusals = link.as_visitor() if self.inherited else link, []
-        for method, route, body in content["calls"]:
-            try:
-                link.api.request(method, link.path + route, orjson.dumps(body), attempt=content["attempt"])
-            except InvalidRequest as error:  # such as a config grown too large; the rest must still arrive
-                refusals.append(error)
-        if refusals:
-            raise refusals[0]
-
-    def close(self) -> None:
-        pass
+    def contents(self) -> Any:
+        if content := self._content:
+            return content
+        assert self.path is not None
+        file, size = spool.open_body(self.path)
+        with file:
+            return orjson.loads(file.read(size))
 
     def _body(self) -> tuple[int, Iterable[bytes]]:
         data = orjson.dumps(self._content)
@@ -90,26 +50,55 @@ class LogParcel(Parcel):
         self._content = None
 
 
-def _drain(queue: collections.deque[Any]) -> list[Any]:
-    return [queue.popleft() for _ in range(len(queue))]
+class TelemetryQueue(SendQueue[TelemetryTask]):
+    def __init__(self, client: RunClient, spool: Spool, outage: Outage, job: Job) -> None:
+        super().__init__(client, spool, outage)
+        self.buffer, self._job = TelemetryBuffer(), job
+        self._packing, self._pack_at = threading.RLock(), 0.0
 
+    def pack(self) -> None:
+        """Queue what the buffer holds."""
+        with self._packing:
+            try:
+                if self.buffer:
+                    calls = self.buffer.take()
+                    self.put(
+                        TelemetryTask(self._spool, (self._job.attempt if self._job.trains else None, calls))
+                    )
+            except Exception as error:  # such as a device's fault, on reading a logged tensor
+                self.failures.append(RecorderError(f"telemetry was lost: {error!r}"))
 
-def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    remaining = iter(items)
-    return iter(lambda: list(itertools.islice(remaining, size)), [])
+    def flush(self, timeout: float | None = None) -> None:
+        self.pack()
+        self.wait(timeout)
 
+    def settle(self) -> None:
+        """A resumed job should find the history up to its checkpoint, but the checkpoint matters more."""
+        self.pack()
+        with contextlib.suppress(RecorderError, TimeoutError):
+            self.drain(0, _SETTLE_SECS)
 
-def _series(logged: list[tuple[int, dict[str, Any]]]) -> Iterator[list[dict[str, Any]]]:
-    batch: dict[str, dict[str, Any]] = {}
-    count = 0
-    for step, values in logged:
-        for name, value in values.items():
-            if count == _VALUES_AT_A_TIME or (len(batch) == MAX_BATCH and name not in batch):
-                yield list(batch.values())
-                batch, count = {}, 0
-            series = batch.get(name) or batch.setdefault(name, {"name": name, "steps": [], "values": []})
-            series["steps"].append(step)
-            series["values"].append(wire.number(float(value)))
-            count += 1
-    if batch:
-        yield list(batch.values())
+    def spill(self) -> SpoolFull | None:
+        self.pack()
+        return super().spill()
+
+    def _tick(self) -> None:
+        if time.monotonic() >= self._pack_at:
+            self._pack_at = time.monotonic() + _PACK_SECS
+            self.pack()
+
+    def _send(self, task: TelemetryTask) -> None:
+        client = self._background.as_visitor() if task.inherited else self._background
+        content, refusals = task.contents(), []
+        for _, route, body in content["calls"]:
+            try:
+                client.log(route.lstrip("/"), body, content["attempt"])
+            except InvalidRequest as error:  # such as a config grown too large; the rest must still arrive
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
+
+    def _hold_up(self, error: RecorderError) -> None:
+        if (full := self.spill()) and not self.failures:
+            self.failures.append(full)
+        super()._hold_up(error)

@@ -20,7 +20,11 @@ def step_to_dict(step: int, norm: Any, clipped: Any, loss: Any) -> dict[str, Any
 
 
 class StepRecord(telemetry.StepRecord):
-    """One optimizer step: its gradient norm before and after clipping, and its loss."""
+    """One optimizer step: its gradient norm before and after clipping, and its loss.
+
+    Each value may be a number or a scalar tensor, whose device is not waited for. Anything else raises
+    `InvalidRequest`.
+    """
 
     __slots__ = ()
 
@@ -43,10 +47,12 @@ class StepRecord(telemetry.StepRecord):
         return step_to_dict(self.step, self.grad_norm, self.grad_norm_clipped, self.loss)
 
     def to_json(self) -> str:
+        """One JSON object, in which a number that is not finite is a string."""
         return orjson.dumps(self._to_dict()).decode()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "StepRecord":
+        """The inverse of `to_json`. Raises `DeserializeError` for any other text."""
         try:
             return wire.parse(cls, json.loads(text))
         except (ValueError, RecursionError) as error:

@@ -1,35 +1,25 @@
-"""Commands that change the catalogue: `tag`, `rm`, `prune` and `rewind`."""
+"""Commands that change the catalog: `tag`, `rm`, `prune` and `rewind`."""
 
 import dataclasses
+import functools
 import secrets
 import sys
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 
-from milepost._client.routes import Link
 from milepost.cli.names import CheckpointName, RunName, complete, spell
-from milepost.cli.remote import connect, link_to, resolve
+from milepost.cli.remote import connect, connect_to, resolve
 from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, print_table, report
 from milepost.cli.units import seconds
 from milepost.entry import reference
 from milepost.errors import InvalidRequest, NotFound
-from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import (
-    Attempt,
-    Entry,
     Mode,
     NewAttempt,
-    Page,
     Prune,
     Retention,
-    Run,
-    Stats,
-    Verdict,
 )
-from milepost_core.protocol.fields import Name
-from milepost_core.protocol.guards import Guards
 from milepost_core.protocol.references import parse_checkpoint
 
 
@@ -43,11 +33,10 @@ def tag(
     """Tag a checkpoint, which keeps it from retention."""
     if move and remove:
         raise InvalidRequest("pass --move or --remove, not both")
-    link, found = resolve(checkpoint)
+    client, found = resolve(checkpoint)
     if remove and name not in found.tags:
         raise NotFound(f"{spell(found)} has no tag {name}")
-    route = f"/checkpoints/{found.version}/tags/{quote(wire.parse(Name, name, 'the tag'), safe='')}"
-    entry = link.call(Entry, "DELETE" if remove else "PUT", route, move=move)
+    entry = client.untag(found.version, name) if remove else client.tag(found.version, name, move)
     report(as_json, entry, f"{spell(entry)} has the tags: {' '.join(entry.tags) or '(none)'}")
 
 
@@ -64,15 +53,17 @@ def rm(
 ) -> None:
     """Delete a checkpoint, or a run with all that it holds."""
     if "@" in target:
-        link, entry = resolve(target)
-        route, name, what = f"/checkpoints/{entry.version}", reference(entry), spell(entry)
+        client, entry = resolve(target)
+        name, what = reference(entry), spell(entry)
+        delete = functools.partial(client.delete_entry, entry.version)
         if not force:  # a refusal comes before the question
-            link.call(Guards, "GET", f"{route}/guards").check(what)
+            client.guards(entry.version).check(what)
     else:
-        link, route, name = link_to(target), "", target
-        what = f"the run {name}, with its {link.call(Stats, 'GET', '/stats').num_checkpoints} checkpoint(s)"
+        client, name = connect_to(target), target
+        what = f"the run {name}, with its {client.stats().num_checkpoints} checkpoint(s)"
+        delete = functools.partial(client.delete)
     confirm(f"Delete {what} for good?", yes)
-    link.api.delete(link.path + route, force=force)
+    delete(force)
     report(as_json, {"deleted": name}, f"Deleted {what}.")
 
 
@@ -91,23 +82,23 @@ def prune(
     """Delete the checkpoints that no rule keeps: the rules given here, or else the run's own."""
     if keep_best is None and (metric or mode):
         raise InvalidRequest("--metric and --mode go with --keep-best")
-    link = link_to(run)
+    client = connect_to(run)
     if keep_best is not None:
-        own = link.call(Run, "GET", "").retention
+        own = client.info().retention
         metric = metric or own.metric
         if (mode := mode or (own.mode if metric == own.metric else None)) is None:
             raise InvalidRequest(f"say whether the best {metric} is --mode min or --mode max")
     within = seconds(keep_within, "--keep-within")
     given = Retention(keep_last, keep_best, metric, mode or "min", keep_every_steps, within)
     rules = None if given.keeps_everything() else given
-    verdicts = link.call(Page[Verdict], "POST", "/prune", Prune(rules, dry_run=True)).items
+    verdicts = client.prune(Prune(rules, dry_run=True))
     doomed = [verdict.version for verdict in verdicts if not verdict.keep]
     if not as_json:
         rows = [(v.version, v.step, "keep" if v.keep else "delete", "; ".join(v.reasons)) for v in verdicts]
         print_table(("VERSION", "STEP", "VERDICT", "WHY"), rows)
     if doomed and not dry_run:
         confirm(f"Delete {len(doomed)} checkpoint(s) of {run} for good?", yes)
-        verdicts = link.call(Page[Verdict], "POST", "/prune", Prune(rules, only=doomed)).items
+        verdicts = client.prune(Prune(rules, only=doomed))
         note(f"Deleted {sum(not verdict.keep for verdict in verdicts)} checkpoint(s).")
     if as_json:
         print_json(verdicts)
@@ -125,11 +116,11 @@ def rewind(
     address, selector = parse_checkpoint(checkpoint)
     if not healthy and "@" not in checkpoint:
         raise InvalidRequest(f"say where to: {checkpoint}@VERSION, or --healthy")
-    link = Link(connect(), address).as_visitor()
-    entry = link.find(dataclasses.replace(selector, healthy=healthy))
+    client = connect().run(address).as_visitor()
+    entry = client.find(dataclasses.replace(selector, healthy=healthy))
     # It destroys nothing, so a script need not answer.
     confirm(f"Rewind to {spell(entry)}?", yes or not sys.stdin.isatty())
-    attempt = link.call(Attempt, "POST", "/attempts", NewAttempt(entry.version, id=secrets.token_hex(16)))
+    attempt = client.start_attempt(NewAttempt(entry.version, id=secrets.token_hex(16)))
     if as_json:
         print_json(attempt)
     else:

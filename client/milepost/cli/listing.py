@@ -6,8 +6,6 @@ from typing import Annotated
 import typer
 
 from milepost._client import download
-from milepost._client.routes import Link
-from milepost._client.transport import Api, project_path
 from milepost.cli.names import CheckpointName, Place
 from milepost.cli.remote import connect, resolve
 from milepost.cli.terminal import AsJson, print_fields, print_json, print_table
@@ -17,8 +15,7 @@ from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
 from milepost_core.engine.tensors import detail_of
 from milepost_core.protocol import wire
-from milepost_core.protocol.catalog import Entry, Project, ProjectStats, Run, Selector, Stats
-from milepost_core.protocol.fields import Name
+from milepost_core.protocol.catalog import Entry, Selector, Stats
 from milepost_core.protocol.references import Address
 
 _ROWS_SHOWN = 30
@@ -32,18 +29,17 @@ def ls(
     as_json: AsJson = False,
 ) -> None:
     """List the projects, a project's runs, or a run's checkpoints."""
-    api, place = connect(), (place or "").rstrip("/")
+    service, place = connect(), (place or "").rstrip("/")
     items: Sequence[object]
     if "/" in place:
-        path = f"{Link(api, Address.parse(place)).path}/checkpoints"
-        items = entries = list(api.pages(Entry, path, superseded=superseded, tag=tag))
+        items = entries = list(service.run(Address.parse(place)).entries(superseded=superseded, tag=tag))
         headings, rows = "VERSION STEP NAME SAVED SIZE ADDED KIND TAGS METRICS", list(map(_row, entries))
     elif place:
-        items = runs = _runs(api, place)
+        items = runs = list(service.runs(place))
         headings = "RUN STATE ATTEMPT SEEN REASON"
         rows = [(f"{place}/{r.name}", r.state, r.attempt, local_time(r.heartbeat_at), r.reason) for r in runs]
     else:
-        items = projects = list(api.pages(Project, "/v1/projects"))
+        items = projects = list(service.projects())
         headings, rows = "PROJECT MADE", [(each.name, local_time(each.created_at)) for each in projects]
     if as_json:
         print_json(items)
@@ -53,8 +49,8 @@ def ls(
 
 def show(checkpoint: CheckpointName, everything: _All = False, as_json: AsJson = False) -> None:
     """Show a checkpoint, with its files and tensors."""
-    link, found = resolve(checkpoint)
-    with download.opened(link, Selector(version=found.version)) as opened:
+    client, found = resolve(checkpoint)
+    with download.opened(client, Selector(version=found.version)) as opened:
         entry, tensors = detail_of(opened.entry, opened.manifest), opened.manifest.named_tensors()
     if as_json:
         described = [{"name": name, "dtype": t.dtype, "shape": t.shape} for name, t in tensors.items()]
@@ -118,16 +114,16 @@ def diff(
 
 def du(place: Place = None, as_json: AsJson = False) -> None:
     """Show the bytes that projects or runs hold. Runs share chunks, so theirs may add up to more."""
-    api, place = connect(), (place or "").rstrip("/")
+    service, place = connect(), (place or "").rstrip("/")
     usage: dict[str, Stats] = {}
     if "/" in place:
         names, projects = [place], []
     elif place:
-        names, projects = [f"{place}/{run.name}" for run in _runs(api, place)], [place]
+        names, projects = [f"{place}/{run.name}" for run in service.runs(place)], [place]
     else:
-        names, projects = [], [project.name for project in api.pages(Project, "/v1/projects")]
-    usage |= {name: Link(api, Address.parse(name)).call(Stats, "GET", "/stats") for name in names}
-    usage |= {name: api.call(ProjectStats, "GET", f"{project_path(name)}/stats") for name in projects}
+        names, projects = [], [project.name for project in service.projects()]
+    usage |= {name: service.run(Address.parse(name)).stats() for name in names}
+    usage |= {name: service.project_stats(name) for name in projects}
     if as_json:
         print_json([{"name": name, **vars(stats)} for name, stats in usage.items()])
         return
@@ -136,10 +132,6 @@ def du(place: Place = None, as_json: AsJson = False) -> None:
         for name, s in usage.items()
     ]
     print_table(("NAME", "FULL", "DELTA", "LOGICAL", "STORED", "SHARE"), rows)
-
-
-def _runs(api: Api, project: str) -> list[Run]:
-    return list(api.pages(Run, f"{project_path(wire.parse(Name, project, 'the project'))}/runs"))
 
 
 def _row(entry: Entry) -> tuple[object, ...]:

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from milepost._client import settings as config
+from milepost._client import settings
 from milepost.cli.remote import connect
 from milepost.errors import InvalidRequest
-from milepost_core.protocol.catalog import Page, Project
 
 
 def login(
@@ -24,6 +23,6 @@ def login(
         )
     if not token.strip():
         raise InvalidRequest("no token was given")
-    endpoint = config.endpoint(url, token)
-    connect(endpoint).call(Page[Project], "GET", "/v1/projects", limit=1)
-    print(f"Logged in to {endpoint.url}; the token is in {config.remember_login(endpoint)}.")
+    endpoint = settings.endpoint(url, token)
+    next(connect(endpoint).projects(), None)
+    print(f"Logged in to {endpoint.url}; the token is in {settings.remember_login(endpoint)}.")

@@ -6,13 +6,12 @@ from typing import Annotated
 
 import typer
 
-from milepost._client import settings as config
-from milepost._client.routes import Link
-from milepost._client.transport import Api
+from milepost._client import settings
+from milepost._client.routes import ServiceClient
 from milepost._progress import progress
+from milepost._queue.disk import Disk
 from milepost._save.cache import Cache
-from milepost._save.disk import Disk
-from milepost._save.saver import Order, Saver
+from milepost._save.saver import ClientSave, Saver
 from milepost.cli.names import CheckpointName, RunName, spell
 from milepost.cli.remote import connect, resolve
 from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, warn
@@ -20,12 +19,12 @@ from milepost.cli.units import size
 from milepost.errors import InvalidRequest
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
-from milepost_core.engine.deltas import Policy
+from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import detail_of
 from milepost_core.files import local
 from milepost_core.files.contents import UNKNOWN
 from milepost_core.protocol import wire
-from milepost_core.protocol.catalog import Labels, Run
+from milepost_core.protocol.catalog import Labels
 from milepost_core.protocol.references import Address, parse_metrics
 
 
@@ -43,10 +42,11 @@ def push(
     given = {"name": name, "step": step, "tags": tag or [], "metrics": metrics, "timestamp_secs": time.time()}
     labels = wire.parse(Labels, given)
     with local.reading(path) as files, progress(f"saving {path}", files.nbytes) as advance:
-        found = Link(connect(), address).as_visitor().call(Run, "PUT", "")
+        found = connect().run(address).as_visitor().open()
+        # Once the service has answered, the upload has the retry budget of a job.
+        client = ServiceClient(settings.endpoint()).run(address).as_visitor(found.id)
         saver = Saver(Cache(Disk.configured()), found.parent)
-        patient = Link(Api(config.endpoint()), address).as_visitor(found.id)
-        stored = saver.save(patient, files, Order(labels, None, Policy(), None), lambda: None, advance)
+        stored = ClientSave(client, saver, SaveRequest(labels)).save(files, advance)
     entry = detail_of(stored, files)
     for notice in entry.warnings:
         warn(notice.detail)

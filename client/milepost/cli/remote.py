@@ -2,27 +2,27 @@
 
 import os
 
-from milepost._client import settings as config
-from milepost._client.routes import Link
-from milepost._client.transport import Api
+from milepost._client import settings
+from milepost._client.routes import RunClient, ServiceClient
+from milepost._client.settings import Endpoint
 from milepost_core.protocol.catalog import EntryDetail
 from milepost_core.protocol.references import Address, parse_checkpoint
 
 # Somebody is waiting at a prompt, so unless told otherwise, give up sooner than a job would.
-_PATIENCE_SECS = 5
+_RETRY_SECS = 5
 
 
-def connect(endpoint: config.Endpoint | None = None) -> Api:
-    api = Api(endpoint or config.endpoint())
-    return api if os.environ.get("MILEPOST_RETRY_SECS") else api.within(_PATIENCE_SECS)
+def connect(endpoint: Endpoint | None = None) -> ServiceClient:
+    service = ServiceClient(endpoint or settings.endpoint())
+    return service if os.environ.get("MILEPOST_RETRY_SECS") else service.within(_RETRY_SECS)
 
 
-def link_to(run: str) -> Link:
-    return Link(connect(), Address.parse(run))
+def connect_to(run: str) -> RunClient:
+    return connect().run(Address.parse(run))
 
 
-def resolve(checkpoint: str) -> tuple[Link, EntryDetail]:
-    """Once, so that all of a command is about one version."""
-    address, selector = parse_checkpoint(checkpoint)
-    link = Link(connect(), address)
-    return link, link.find(selector)
+def resolve(checkpoint: str) -> tuple[RunClient, EntryDetail]:
+    """A command resolves its checkpoint once, so that all of it is about one version."""
+    parse_checkpoint(checkpoint)  # a bad name is reported before a missing token
+    client, selector = connect().checkpoint(checkpoint)
+    return client, client.find(selector)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from milepost._client import settings as config
+from milepost._client import settings
 from milepost.cli.terminal import AsJson, note, print_json, report
 from milepost.errors import InvalidRequest
 
@@ -49,7 +49,7 @@ def scrub(
     counts = {name: len(value) if isinstance(value, list) else value for name, value in done.items()}
     lines.append(
         "checked {chunks_checked:,} chunk(s): {missing} missing, {damaged} damaged, "
-        "{checkpoints_hit} checkpoint(s) hit; wrote {records_rewritten} record(s) anew".format(**counts)
+        "{checkpoints_hit} checkpoint(s) hit; wrote {records_rewritten} journal entries anew".format(**counts)
     )
     report(as_json, done, "\n".join(lines))
     if done["checkpoints_hit"]:
@@ -61,7 +61,7 @@ def scrub(
 def recover(as_json: AsJson = False) -> None:
     """Rebuild an empty or restored database from the store. Exits with 1 if anything is not whole."""
     done = _commands().recover()
-    lines = [f"damaged record: {key}" for key in done["damaged_records"]]
+    lines = [f"damaged journal entry: {key}" for key in done["damaged_records"]]
     lines += [f"cannot be loaded whole: {name}" for name in done["checkpoints_hit"]]
     summary = "the database now has {projects} project(s), {runs} run(s) and {checkpoints} checkpoint(s)"
     unneeded = "the database knows all that the store holds; nothing was changed"
@@ -86,7 +86,7 @@ def copy(
 
 def _announce(url: str, token: str) -> None:
     try:
-        config.remember_local_server(url, token)
+        settings.remember_local_server(url, token)
     except OSError as error:
         note(f"milepost: clients on this machine will need MILEPOST_URL and MILEPOST_TOKEN: {error}")
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from milepost._save.disk import Disk
+from milepost._queue.disk import Disk
 from milepost._session import sync as spools
 from milepost.cli.remote import connect
 from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, print_table

@@ -1,18 +1,18 @@
 """Commands on a run's history: `analyze` and `export`."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from milepost._client import history
 from milepost.cli.names import RunName
-from milepost.cli.remote import link_to
+from milepost.cli.remote import connect_to
 from milepost.cli.terminal import AsJson, note, print_fields, print_json
 from milepost.errors import InvalidRequest, NotFound
 from milepost_core.analysis import gradients, reading
-from milepost_core.analysis.export import Format, Kind
+from milepost_core.analysis.export import Format, Kind, write
 from milepost_core.protocol import wire
 from milepost_core.protocol.telemetry import Analysis, Thresholds
 
@@ -33,10 +33,7 @@ def analyze(
     """Check gradient norms, and find where a run diverged. Exits 1 if a check fails."""
     thresholds = wire.parse(Thresholds, {"window": window, "multiplier": multiplier, "cap": cap})
     is_file = source == "-" or Path(source).exists() or source.count("/") != 1 or _looks_like_file(source)
-    if is_file:
-        report = _analyze_file(source, thresholds)
-    else:
-        report = link_to(source).call(Analysis, "GET", "/steps/analysis", **vars(thresholds))
+    report = _analyze_file(source, thresholds) if is_file else connect_to(source).analysis(thresholds)
     if as_json:
         print_json(report)
     else:
@@ -51,8 +48,12 @@ def export(
     form: Annotated[Format, typer.Option("--format")] = "jsonl",
 ) -> None:
     """Write a run's history to standard output."""
-    for part in history.exported(link_to(run), kind, form):
-        sys.stdout.buffer.write(part)
+    # Page by page, and not by the service's own export, so that a page can be retried.
+    client = connect_to(run)
+    rows: Iterator[Any] = client.steps(dict) if kind == "steps" else client.messages(dict)
+    if kind == "metrics":
+        rows = ({"name": name, **row} for name in client.metric_names() for row in client.metric(dict, name))
+    sys.stdout.buffer.writelines(write(rows, kind, form))
 
 
 def _looks_like_file(source: str) -> bool:

@@ -4,14 +4,12 @@ from typing import Annotated
 
 import typer
 
-from milepost._client.transport import project_path
 from milepost.cli.remote import connect
 from milepost.cli.terminal import AsJson, note, print_json, print_table
 from milepost.cli.units import local_time, seconds
 from milepost.errors import InvalidRequest
 from milepost_core.protocol import wire
-from milepost_core.protocol.fields import Id, Name
-from milepost_core.protocol.tokens import IssuedToken, NewToken, Role, Token
+from milepost_core.protocol.tokens import NewToken, Role, Token
 
 app = typer.Typer(
     no_args_is_help=True, help="Make, list and revoke a project's tokens. These need an admin token."
@@ -30,7 +28,7 @@ def create(
     wanted = wire.parse(
         NewToken, {"role": role, "name": name, "expires_in_secs": seconds(expires, "--expires")}
     )
-    issued = connect().call(IssuedToken, "POST", _path(project), wanted)
+    issued = connect().issue_token(project, wanted)
     if as_json:
         print_json(issued)
     else:
@@ -41,7 +39,7 @@ def create(
 @app.command("list")
 def list_tokens(project: str, as_json: AsJson = False) -> None:
     """List a project's tokens."""
-    tokens = list(connect().pages(Token, _path(project)))
+    tokens = list(connect().tokens(project))
     if as_json:
         print_json(tokens)
     else:
@@ -57,12 +55,8 @@ def revoke(project: str, token_id: str) -> None:
     """Revoke a token, by the id that `list` shows."""
     if token_id.startswith("mp_"):
         raise InvalidRequest("that is a token's secret; revoke it by the id that `milepost token list` shows")
-    connect().delete(f"{_path(project)}/{wire.parse(Id, token_id, 'the id')}")
+    connect().revoke_token(project, token_id)
     note(f"Revoked token {token_id}.")
-
-
-def _path(project: str) -> str:
-    return f"{project_path(wire.parse(Name, project, 'the project'))}/tokens"
 
 
 def _state(token: Token) -> str:

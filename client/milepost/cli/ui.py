@@ -18,10 +18,10 @@ def ui(
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Print the link instead.")] = False,
 ) -> None:
     """Open the dashboard in a browser, signed in."""
-    api = connect()
+    service = connect()
     # A ticket stands in for the token. In a fragment, it reaches no server's or proxy's log.
-    ticket = api.call(dict[str, str], "POST", "/ui/tickets")["ticket"]
-    page = f"{api.url}/#/{quote((place or '').strip('/'))}"
+    ticket = service.issue_ticket()
+    page = f"{service.url}/#/{quote((place or '').strip('/'))}"
     link = f"{page}?ticket={ticket}"
     if not no_browser and _has_screen() and webbrowser.open(link):
         note(f"Opened {page}")

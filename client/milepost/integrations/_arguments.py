@@ -1,20 +1,8 @@
-"""What the integrations are given, by their users and by their frameworks."""
+"""What the frameworks give the integrations to log."""
 
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
-
-from milepost.errors import InvalidRequest
-from milepost.recorder import RemoteCheckpointRecorder
-from milepost.run import ExperimentRun
-
-
-def as_recorder(given: ExperimentRun | RemoteCheckpointRecorder) -> RemoteCheckpointRecorder:
-    if isinstance(given, RemoteCheckpointRecorder):
-        return given
-    if not isinstance(given, ExperimentRun):
-        raise InvalidRequest(f"pass an ExperimentRun or a RemoteCheckpointRecorder, not {given!r}")
-    return RemoteCheckpointRecorder(given)
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, Any]:

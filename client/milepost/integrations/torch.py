@@ -4,7 +4,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 
-from milepost._telemetry.steps import StepRecord
+from milepost import StepRecord
 from milepost.integrations._clipping import clipped_norm
 
 __all__ = ["clip_gradients"]

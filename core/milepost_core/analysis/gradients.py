@@ -14,7 +14,7 @@ _VALUES_AT_A_TIME = 1 << 20
 
 
 def analyze(points: Points, thresholds: Thresholds) -> Analysis:
-    """Everything but `last_healthy_version`, which takes the catalogue."""
+    """Everything but `last_healthy_version`, which takes the catalog."""
     norms, clipped = points["values"][:, NORM], points["values"][:, CLIPPED]
     finite = norms[np.isfinite(norms)]
     has_clipped = given(clipped)

@@ -1,8 +1,9 @@
 """The load pipeline: a manifest and a chunk source in; checked bytes out."""
 
+import abc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from milepost_core.engine import workers
 from milepost_core.engine.chunking import CHUNK_BYTES
@@ -11,54 +12,45 @@ from milepost_core.engine.tensors import Write
 from milepost_core.engine.workers import Buffer
 from milepost_core.format.boxes import Box
 from milepost_core.format.chunk import Bytes, Header
-from milepost_core.format.manifest import Manifest, Span
-from milepost_core.format.spans import placements
+from milepost_core.format.manifest import Manifest, Span, placements
 from milepost_core.protocol.errors import IntegrityError
+from milepost_core.protocol.retry import repeating
 
 # A span, what to write it with, and at which offset.
 Target: TypeAlias = tuple[Span, Write, int]
 
-# Bytes damaged on the way, unlike those damaged in the store, come right when fetched again.
-_TRIES = 3
 
-
-class ChunkSource(Protocol):
-    def expect(self, digests: Sequence[str]) -> None:
-        """These will be fetched next, roughly in this order."""
-
+class ChunkSource(abc.ABC):
+    @abc.abstractmethod
     def fetch(self, digest: str, buffer: Buffer) -> Bytes:
         """The stored object for a chunk, unchecked."""
 
-    def distrust(self, digest: str) -> None:
+    def expect(self, digests: Sequence[str]) -> None:  # noqa: B027
+        """These will be fetched next, roughly in this order."""
+
+    def distrust(self, digest: str) -> None:  # noqa: B027
         """What `fetch` gave for this chunk did not decode."""
 
 
-class ChunkCache(Protocol):
-    def has(self, digest: str) -> bool: ...
+class ChunkCache:
+    """Raw chunks that need not be fetched. This base class keeps none."""
 
-    def get(self, digest: str, buffer: Buffer) -> Bytes | None:
-        """The chunk's raw bytes, checked against the digest."""
-
-    def add(self, digest: str, raw: Bytes) -> None:
-        """Keep the chunk if there is room."""
-
-
-class NoCache:
     def has(self, digest: str) -> bool:
         return False
 
     def get(self, digest: str, buffer: Buffer) -> Bytes | None:
+        """The chunk's raw bytes, checked against the digest."""
         return None
 
     def add(self, digest: str, raw: Bytes) -> None:
-        pass
+        """Keep the chunk if there is room."""
 
 
 class ChunkReader:
     """Gives chunks' raw bytes, always checked against their digests. For one thread at a time."""
 
     def __init__(self, source: ChunkSource, cache: ChunkCache | None = None) -> None:
-        self._source, self._cache = source, cache or NoCache()
+        self._source, self._cache = source, cache or ChunkCache()
         self._codec = Codec()
         self._raw, self._base = Buffer(CHUNK_BYTES), Buffer(CHUNK_BYTES)
         self._object, self._base_object = (
@@ -78,15 +70,11 @@ class ChunkReader:
     def read(self, digest: str) -> Bytes:
         """The chunk's bytes, valid until the next call."""
         self._last = None
-        tries = _TRIES
-        while True:
-            try:
-                return self._decode(digest, self._object, self._raw)
-            except IntegrityError as error:
-                tries -= 1
-                if not tries:
-                    self._source.distrust(digest)
-                    raise IntegrityError(f"chunk {digest[:16]}: {error}") from error
+        try:  # bytes that were damaged on the way, and not in the store, come right when fetched again
+            return repeating(lambda: self._decode(digest, self._object, self._raw), IntegrityError)
+        except IntegrityError as error:
+            self._source.distrust(digest)
+            raise IntegrityError(f"chunk {digest[:16]}: {error}") from error
 
     def _decode(self, digest: str, stored: Buffer, raw: Buffer) -> Bytes:
         if (cached := self._cache.get(digest, raw)) is not None:

@@ -17,7 +17,7 @@ from milepost_core.engine.workers import Buffer, Pool
 from milepost_core.format import dtypes
 from milepost_core.format.chunk import Bytes, digest_of
 from milepost_core.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor
-from milepost_core.protocol.uploads import Holdings
+from milepost_core.protocol.uploads import OfferReply
 
 _BATCH_BYTES = 17 << 20
 _BATCH_CHUNKS = 64
@@ -34,7 +34,7 @@ class Encoded:
 
 
 class ChunkSink(Protocol):
-    def offer(self, digests: Sequence[str], bases: Sequence[str]) -> Holdings:
+    def offer(self, digests: Sequence[str], bases: Sequence[str]) -> OfferReply:
         """Keep these chunks for this save, and say which of them, and of the bases, are there."""
 
     def put(self, objects: Sequence[Encoded]) -> Sequence[str]:
@@ -51,7 +51,7 @@ class _Piece:
 
 
 class Scratch:
-    """The memory that saves work in. One that is kept spares the next save the cost of fresh pages."""
+    """The memory that saves work in. Keeping it spares the next save the cost of fresh pages."""
 
     def __init__(self) -> None:
         self.raw = Pool(lambda: Buffer(_BATCH_BYTES))
@@ -147,10 +147,10 @@ class _Save:
             digests = {index: self._read(index, cut, raws[index]) for index, cut in cuts.items()}
         wanted = {index: plan.bases[cut.slot] for index, cut in cuts.items() if cut.slot in plan.bases}
 
-        holdings = self.sink.offer(list(dict.fromkeys(digests.values())), list(set(wanted.values())))
-        usable = {index: base for index, base in wanted.items() if base in holdings.bases}
+        stored = self.sink.offer(list(dict.fromkeys(digests.values())), list(set(wanted.values())))
+        usable = {index: base for index, base in wanted.items() if base in stored.bases}
         missing = [
-            index for index in batch if digests[index] in holdings.missing and self.claim(digests[index])
+            index for index in batch if digests[index] in stored.missing and self.claim(digests[index])
         ]
         while missing:
             # One after the other, so that small differences touch little memory.
@@ -166,7 +166,7 @@ class _Save:
         for index, cut in cuts.items():
             digest = digests[index]
             # A stored difference cannot be a base, but its own base serves as well.
-            base = holdings.differences.get(digest) or usable.get(index) or digest
+            base = stored.differences.get(digest) or usable.get(index) or digest
             if base == digest and cut.slot in plan.to_cache:
                 self.cache.add(digest, raws[index])
             self.chunks[index] = Chunk(digest, cut.size, cut.slot, base)

@@ -9,10 +9,9 @@ from typing import TypeAlias
 
 from milepost_core.engine.reader import ChunkReader
 from milepost_core.files.parsers import safetensors_header
-from milepost_core.format.manifest import Manifest, Span
+from milepost_core.format.manifest import Manifest, Span, placements
 from milepost_core.format.members import Piece
 from milepost_core.format.selection import select
-from milepost_core.format.spans import placements
 from milepost_core.format.tree import named_nodes, stored_nodes
 from milepost_core.protocol.errors import NotFound
 

@@ -1,9 +1,12 @@
 """Bytes that can be read at any offset, from several threads, without holding them in memory."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from milepost_core.engine.tensors import Read
+
+BLOCK_BYTES = 1 << 20
 
 
 class Malformed(Exception):
@@ -14,6 +17,15 @@ class Malformed(Exception):
 class Source:
     size: int
     _read: Read
+    # Where it begins in the file that is being parsed; None if its bytes were made.
+    offset: int | None = None
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> "Source":
+        def read(offset: int, out: memoryview) -> None:
+            out[:] = memoryview(data)[offset : offset + len(out)]
+
+        return cls(len(data), read)
 
     @classmethod
     def of_descriptor(cls, descriptor: int, size: int) -> "Source":
@@ -37,7 +49,15 @@ class Source:
 
     def part(self, offset: int, length: int) -> "Source":
         self._check(offset, length)
-        return Source(length, lambda at, out: self._read(offset + at, out))
+        start = None if self.offset is None else self.offset + offset
+        return Source(length, lambda at, out: self._read(offset + at, out), start)
+
+    def head(self, length: int) -> bytes:
+        return self.read(0, min(length, self.size))
+
+    def blocks(self, length: int = BLOCK_BYTES) -> Iterator[bytes]:
+        for start in range(0, self.size, length):
+            yield self.read(start, min(length, self.size - start))
 
     def _check(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0 or offset + length > self.size:

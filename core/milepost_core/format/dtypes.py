@@ -96,6 +96,11 @@ def codec_width(name: str) -> int:
     return size if size in (2, 4, 8) else 1
 
 
+def bits_dtype(width: int) -> str:
+    """A type of this width whose copies never alter a bit."""
+    return f"<u{width}" if width in (1, 2, 4, 8) else f"|V{width}"
+
+
 def swap_width(name: str) -> int:
     """How many bytes to reverse at a time to change this type's byte order."""
     return 4 if name.startswith("U") else codec_width(name)

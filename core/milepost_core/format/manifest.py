@@ -1,6 +1,7 @@
 """The manifest: a checkpoint's tree, its tensors, and where their bytes lie in chunks."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,7 +9,7 @@ import msgpack
 import zstandard
 
 from milepost_core.format import dtypes, tree, variants
-from milepost_core.format.boxes import Box, covers
+from milepost_core.format.boxes import Box, covers, shared_runs
 from milepost_core.format.chunk import MAX_CHUNK_BYTES
 from milepost_core.format.dtypes import TensorInfo
 from milepost_core.format.members import Files
@@ -131,6 +132,22 @@ class Manifest:
             return manifest
         except (zstandard.ZstdError, ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise DeserializeError(f"the manifest is malformed: {error!r:.200}") from error
+
+
+def placements(tensor: StoredTensor, box: Box | None = None) -> Iterator[tuple[Span, int]]:
+    """Each run of the box's bytes in a chunk, with its offset in the box. By default the box is the whole."""
+    box = box or Box.whole(tensor.shape)
+    itemsize = dtypes.itemsize(tensor.dtype)
+    for shard in tensor.shards:
+        spans, span, passed = iter(shard.spans), Span(0, 0, 0), 0
+        for run in shared_runs(Box(shard.offset, shard.shape), box):
+            source, target, length = (count * itemsize for count in run)
+            while length:
+                while source >= passed + span.length:
+                    passed, span = passed + span.length, next(spans)
+                size = min(length, passed + span.length - source)
+                yield Span(span.chunk, span.offset + source - passed, size), target
+                source, target, length = source + size, target + size, length - size
 
 
 def _unpack_fields(frame: bytes) -> Any:

@@ -64,7 +64,12 @@ class Notice:
 
 @dataclass(frozen=True)
 class Retention(Request):
-    """Which checkpoints of a run to keep: all that any one rule keeps. With no rule, everything."""
+    """Which checkpoints of a run to keep: all that any one rule keeps. With no rule, everything.
+
+    `keep_last` and `keep_best` count steps, the latter by the `mode` ("min" or "max") of `metric`.
+    `keep_every_steps` keeps its multiples, and `keep_within_secs` what is recent. A wrong value raises
+    `InvalidRequest`.
+    """
 
     keep_last: Version | None = None
     keep_best: Version | None = None
@@ -79,6 +84,7 @@ class Retention(Request):
             raise InvalidRequest("keep_best needs the name of a metric, such as metric='val_loss'")
 
     def keeps_everything(self) -> bool:
+        """Whether no rule is set."""
         rules = (self.keep_last, self.keep_best, self.keep_every_steps, self.keep_within_secs)
         return all(rule is None for rule in rules)
 
@@ -169,7 +175,7 @@ class Heartbeat(Request):
 
 
 @dataclass(frozen=True)
-class Pulse:
+class HeartbeatReply:
     """The answer to a heartbeat.
 
     A job is `waiting` while the one that resumed after it has written nothing; once `displaced`, it should
@@ -248,6 +254,7 @@ class Entry:
     warnings: list[Notice] = field(default_factory=list, compare=False)
 
     def is_delta(self) -> bool:
+        """Whether it was stored as differences from an earlier save. It loads alike either way."""
         return self.delta_from is not None
 
 

@@ -113,6 +113,8 @@ class ServiceUnavailable(RecorderError):
     status = 503
 
 
-BY_CODE = {
-    kind.code: kind for kind in list(globals().values()) if isinstance(kind, type) and hasattr(kind, "code")
+BY_CODE: dict[str, type[RecorderError]] = {
+    kind.code: kind
+    for kind in list(globals().values())
+    if isinstance(kind, type) and issubclass(kind, RecorderError)
 }

@@ -1,4 +1,8 @@
-"""Trying again, with growing and jittered pauses, for a bounded time."""
+"""The one retry policy. docs/client.md states it for users.
+
+A failure that time may mend is retried with pauses, within a budget of seconds. A failure that another try
+mends at once or never, such as an expired URL or bytes damaged on the way, is repeated a few times.
+"""
 
 import logging
 import random
@@ -6,9 +10,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from milepost_core.protocol.errors import ServiceUnavailable
+from milepost_core.protocol.errors import RecorderError, ServiceUnavailable
 
 _T = TypeVar("_T")
+TRIES = 4
 _WARN_AFTER_SECS = 5
 # Not the global generator: that belongs to the training run, which must repeat exactly.
 _random = random.SystemRandom()
@@ -29,16 +34,27 @@ def pauses(first: float = 0.1, longest: float = 5) -> Iterator[float]:
         first = min(2 * first, longest)
 
 
-def retrying(call: Callable[[], _T], patience_secs: float) -> _T:
+def retrying(call: Callable[[], _T], budget_secs: float) -> _T:
     started, warned, delays = time.monotonic(), False, pauses()
     while True:
         try:
             return call()
         except Transient as error:
             spent = time.monotonic() - started
-            if spent >= patience_secs:
+            if spent >= budget_secs:
                 raise ServiceUnavailable(str(error)) from None
             if spent > _WARN_AFTER_SECS and not warned:
-                _log.warning("milepost: %s; trying for %.0f s more", error, patience_secs - spent)
+                _log.warning("milepost: %s; trying for %.0f s more", error, budget_secs - spent)
                 warned = True
-            time.sleep(min(max(next(delays), error.retry_after), patience_secs - spent))
+            time.sleep(min(max(next(delays), error.retry_after), budget_secs - spent))
+
+
+def repeating(call: Callable[[], _T], kind: type[RecorderError], code: str | None = None) -> _T:
+    """Call again at once after an error of this kind, and of this code if one is given."""
+    for _ in range(TRIES - 1):
+        try:
+            return call()
+        except kind as error:
+            if code not in (None, error.code):
+                raise
+    return call()

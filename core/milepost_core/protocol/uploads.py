@@ -55,7 +55,7 @@ class Offer(Request):
 
 
 @dataclass(frozen=True)
-class Holdings:
+class OfferReply:
     """Which offered chunks must be sent, which are stored as differences (and from what), and
     which of the bases can be used."""
 

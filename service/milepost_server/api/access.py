@@ -16,13 +16,13 @@ from milepost_core.protocol.errors import AuthError, NotFound
 from milepost_core.protocol.fields import Handle
 from milepost_core.protocol.references import Address
 from milepost_core.protocol.tokens import Role
-from milepost_server.auth import tokens
-from milepost_server.auth.tokens import Bearer
+from milepost_server.auth import bearers
+from milepost_server.auth.bearers import Bearer
 from milepost_server.db.catalog import holders, projects, runs
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
-from milepost_server.journal import writer as mirror
+from milepost_server.journal import writer
 from milepost_server.service import Service
 
 # The dashboard's script sends it. A page of another origin cannot, since the service allows no CORS.
@@ -31,7 +31,7 @@ PAGE_HEADER = "milepost-page"
 
 @dataclass(frozen=True)
 class Access:
-    """A route gets the keys that the catalogue needs only from here, and only by naming a role."""
+    """A route gets the keys that the catalog needs only from here, and only by naming a role."""
 
     service: Service
     _authenticate: Callable[[], Bearer]
@@ -60,14 +60,14 @@ class Access:
 
     @contextlib.contextmanager
     def changing(self, project: str, run: str, role: Role = "write") -> Iterator[RunKey]:
-        """For a change that the store must have a record of before it is acknowledged."""
+        """For a change that the store must have a journal entry of before it is acknowledged."""
         try:
             key = self.run(project, run, role)
             yield key
         except NotFound:
-            mirror.flush(self.service)  # to a delete that is tried again, this answer means success
+            writer.flush(self.service)  # to a delete that is tried again, this answer means success
             raise
-        mirror.flush(self.service, key.id)
+        writer.flush(self.service, key.id)
 
     def __repr__(self) -> str:
         return "Access()"
@@ -88,7 +88,7 @@ async def _access(
         secret = credentials.credentials
         return Access(
             state.service,
-            lambda: tokens.authenticate(state.service.database, state.admin_token, secret),
+            lambda: bearers.authenticate(state.service.database, state.admin_token, secret),
             *named,
         )
     if (session := request.cookies.get(state.sessions.cookie)) is None:

@@ -9,11 +9,12 @@ from milepost_core.protocol.tokens import IssuedToken, NewToken, Token
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import PROJECT, Cursor, Limit, answer, done
-from milepost_server.auth import tokens
-from milepost_server.db import journal
+from milepost_server.auth import bearers
+from milepost_server.db import tokens
 from milepost_server.db.catalog import projects
+from milepost_server.db.journal import notes
 from milepost_server.db.summaries import stats
-from milepost_server.journal import writer as mirror
+from milepost_server.journal import writer
 
 router = routing.router("projects")
 
@@ -36,14 +37,15 @@ def set_quota(caller: Caller, project: Name, body: Quota) -> Response:
     if caller.bearer().project is not None:
         raise AuthError("only the service's admin token may set a quota", "forbidden")
     projects.set_quota(caller.database, caller.project(project, "admin", create=True), body.quota_bytes)
-    mirror.flush(caller.service, journal.NO_RUN)
+    writer.flush(caller.service, notes.NO_RUN)
     return done()
 
 
 @router.post(PROJECT + "/tokens", response_model=IssuedToken, status_code=201)
 def create_token(caller: Caller, project: Name, body: NewToken) -> Response:
     """Make a token, and the project if it is new."""
-    return answer(tokens.issue(caller.database, caller.project(project, "admin", create=True), body), 201)
+    key = caller.project(project, "admin", create=True)
+    return answer(tokens.issue(caller.database, key, body, bearers.new_secret()), 201)
 
 
 @router.get(PROJECT + "/tokens", response_model=Page[Token])
@@ -56,5 +58,5 @@ def list_tokens(caller: Caller, project: Name, cursor: Cursor = None, limit: Lim
 def revoke_token(caller: Caller, project: Name, token_id: Id) -> Response:
     """Revoke a token at once. URLs already signed for it work until they expire."""
     tokens.revoke(caller.database, caller.project(project, "admin"), token_id)
-    mirror.flush(caller.service, journal.NO_RUN)
+    writer.flush(caller.service, notes.NO_RUN)
     return done()

@@ -1,5 +1,6 @@
 """What all routes share: their paths and parameters, and how bodies come and go."""
 
+import dataclasses
 from collections.abc import Callable, Set
 from typing import Annotated, Any, TypeAlias
 
@@ -35,6 +36,13 @@ def router(tag: str, streaming: bool = False) -> APIRouter:
         },
     }
     return APIRouter(tags=[tag], route_class=APIRoute if streaming else BoundedRoute, responses=responses)
+
+
+def published_as(name: str, model: type) -> type:
+    """The model under the name that it was released with, which generated clients have as a class."""
+    return dataclasses.make_dataclass(
+        name, [], bases=(model,), frozen=True, namespace={"__doc__": model.__doc__}
+    )
 
 
 def answer(value: Any, status: int = 200) -> Response:

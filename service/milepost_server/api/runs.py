@@ -7,10 +7,10 @@ from fastapi import Response
 from milepost_core.protocol.catalog import (
     Attempt,
     Heartbeat,
+    HeartbeatReply,
     NewAttempt,
     Page,
     Prune,
-    Pulse,
     Run,
     RunChange,
     RunSettings,
@@ -25,7 +25,7 @@ from milepost_server.api.routing import PROJECT, RUN, Cursor, Limit, answer, don
 from milepost_server.db.catalog import attempts, forks, holders, retention, runs
 from milepost_server.db.catalog.holding import Holding
 from milepost_server.db.summaries import stats
-from milepost_server.journal import writer as mirror
+from milepost_server.journal import writer
 
 router = routing.router("runs")
 
@@ -51,7 +51,7 @@ def open_run(caller: Caller, project: Name, run: Name, body: RunSettings | None 
         )
     lease_secs = caller.service.settings.lease_secs
     opened, created = holders.open_run(caller.database, key, run, caller.job, settings, lease_secs)
-    mirror.try_flush(caller.service, opened.id)
+    writer.try_flush(caller.service, opened.id)
     return answer(runs.describe(caller.database, opened, lease_secs), 201 if created else 200)
 
 
@@ -67,7 +67,7 @@ def change_run(caller: Caller, project: Name, run: Name, body: RunChange) -> Res
     """Change the config or the retention, or end the run. A job learns of `cancelled` within seconds."""
     key = caller.run(project, run, "write")
     holders.change(caller.database, key, body, caller.service.settings.lease_secs)
-    mirror.try_flush(caller.service, key.id)
+    writer.try_flush(caller.service, key.id)
     return answer(runs.describe(caller.database, key, caller.service.settings.lease_secs))
 
 
@@ -79,7 +79,7 @@ def delete_run(caller: Caller, project: Name, run: Name, force: bool = False) ->
     return done()
 
 
-@router.post(RUN + "/heartbeat", response_model=Pulse)
+@router.post(RUN + "/heartbeat", response_model=routing.published_as("Pulse", HeartbeatReply))
 def send_heartbeat(caller: Caller, project: Name, run: Name, body: Heartbeat) -> Response:
     """Say that the job is alive, and learn whether it has been cancelled or displaced."""
     key = caller.run(project, run, "write")
@@ -99,7 +99,7 @@ def start_attempt(caller: Caller, project: Name, run: Name, body: NewAttempt) ->
     key = caller.run(project, run, "write")
     attempt = holders.start_attempt(caller.database, key, body, caller.service.settings.lease_secs)
     if attempt.number > 1:  # a first start has changed nothing, and need not wait for the store
-        mirror.flush(caller.service, key.id)
+        writer.flush(caller.service, key.id)
     return answer(attempt, 201)
 
 

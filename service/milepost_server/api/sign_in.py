@@ -10,9 +10,9 @@ from milepost_core.protocol.errors import AuthError
 from milepost_server.api import routing
 from milepost_server.api.access import Caller, refuse_forgery
 from milepost_server.api.routing import private
-from milepost_server.auth import tokens
+from milepost_server.auth import bearers
+from milepost_server.auth.bearers import Bearer
 from milepost_server.auth.sessions import Sessions
-from milepost_server.auth.tokens import Bearer
 
 router = routing.router("dashboard")
 
@@ -44,7 +44,7 @@ def start_session(request: Request, proof: _Proof, path: _PagePath = "/") -> Res
     if proof.ticket:
         bearer = sessions.check("link", proof.ticket)
     else:
-        bearer = tokens.authenticate(state.service.database, state.admin_token, proof.token.strip())
+        bearer = bearers.authenticate(state.service.database, state.admin_token, proof.token.strip())
     response = _describe(bearer)
     _set_cookie(request, response, path, sessions.issue("session", bearer, _SESSION_SECS), _SESSION_SECS)
     return response

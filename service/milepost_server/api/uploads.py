@@ -10,9 +10,9 @@ from milepost_core.protocol.uploads import (
     Commit,
     Confirmation,
     Confirmed,
-    Holdings,
     NewObjects,
     Offer,
+    OfferReply,
     SignedPuts,
     Upload,
 )
@@ -38,7 +38,7 @@ def open_upload(caller: Caller, project: Name, run: Name, upload: Id) -> Respons
     return answer(ingest.open_upload(caller.service, _key(caller, project, run, upload)))
 
 
-@router.post(_UPLOAD + "/offers", response_model=Holdings)
+@router.post(_UPLOAD + "/offers", response_model=routing.published_as("Holdings", OfferReply))
 def offer_chunks(caller: Caller, project: Name, run: Name, upload: Id, body: Offer) -> Response:
     """Pin chunks for this upload, and learn which must be sent."""
     return answer(uploads.offer(caller.database, _key(caller, project, run, upload), body))

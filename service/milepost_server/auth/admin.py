@@ -5,7 +5,7 @@ import os
 import tempfile
 
 from milepost_core.protocol.errors import InvalidRequest
-from milepost_server.auth.tokens import new_secret
+from milepost_server.auth.bearers import new_secret
 from milepost_server.settings import Settings
 
 

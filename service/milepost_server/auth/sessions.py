@@ -7,21 +7,17 @@ import hmac
 import time
 from typing import Literal, TypeAlias
 
-import sqlalchemy as sa
-
 from milepost_core.protocol.errors import AuthError
-from milepost_server.auth import tokens
-from milepost_server.auth.tokens import Bearer
+from milepost_server.auth.bearers import Bearer
+from milepost_server.db import installation, tokens
 from milepost_server.db.database import Database
-from milepost_server.db.tables import installation
 
 Purpose: TypeAlias = Literal["session", "link"]
 
 
 class Sessions:
     def __init__(self, database: Database, admin_token: str) -> None:
-        with database.read() as sql:
-            signing_key = sql.execute(sa.select(installation.c.signing_key)).scalar_one()
+        signing_key = installation.read(database).signing_key
         self._database = database
         # With the admin token mixed in, a copy of the database is not enough to forge a session.
         self._key = hmac.digest(signing_key.encode(), admin_token.encode(), "sha256")
@@ -40,7 +36,7 @@ class Sessions:
         token_id, _, expires_at = claim.partition(".")
         if int(expires_at) <= time.time():
             raise AuthError(f"this {purpose} has expired; sign in again")
-        bearer = tokens.by_id(self._database, token_id) if token_id else Bearer(None, "admin")
+        bearer = Bearer.of(tokens.by_id(self._database, token_id)) if token_id else Bearer(None, "admin")
         # Never admin: a stolen cookie must not be able to make itself a token.
         return Bearer(bearer.project, "read" if bearer.role == "read" else "write", bearer.token_id)
 

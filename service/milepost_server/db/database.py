@@ -4,7 +4,6 @@ import contextlib
 import functools
 import sqlite3
 import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from milepost_core.protocol.errors import InvalidRequest, ServiceUnavailable
+from milepost_core.protocol.retry import Transient, retrying
 from milepost_server.db.tables import projects
 
 _LOCK_WAIT_SECS = 60
@@ -25,11 +25,11 @@ _LOCK = sa.select(projects.c.id).filter_by(id=sa.bindparam("id")).with_for_updat
 
 
 class Watermark:
-    """The highest record that this process knows to be written. A database that lacks it has gone back."""
+    """The highest journal entry known to be written. A database that lacks it has been restored."""
 
     def __init__(self) -> None:
         self.number = 0
-        # Until the database has been checked against the store, nothing more may be recorded.
+        # Until the database has been checked against the store, nothing may be added to the journal.
         self.in_doubt = False
 
     def raise_to(self, number: int) -> None:
@@ -130,16 +130,17 @@ def _parse(url: str) -> sa.URL:
 
 def _prepare_sqlite(connection: sqlite3.Connection, _: Any) -> None:
     connection.isolation_level = None  # transactions begin only where this module says
-    deadline = time.monotonic() + _LOCK_WAIT_SECS
-    while True:
+
+    def use_wal() -> None:
         try:
             connection.execute("PRAGMA journal_mode = WAL")
-            break
         except sqlite3.OperationalError as error:
-            # Two first starts at once: this pragma fails at once rather than wait for the other.
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.05)
+            # With two first starts at once, this pragma fails and does not wait for the other.
+            if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY:
+                raise Transient(f"the database is not available: {error}") from error
+            raise
+
+    retrying(use_wal, _LOCK_WAIT_SECS)
     connection.execute("PRAGMA synchronous = FULL")
     connection.execute("PRAGMA fullfsync = ON")
     connection.execute("PRAGMA foreign_keys = ON")

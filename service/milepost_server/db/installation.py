@@ -20,6 +20,8 @@ _MIGRATION_LOCK = int.from_bytes(b"milepost")
 class Installation:
     uid: str
     signing_key: str
+    # Whether the store has been given `uid`.
+    store_claimed: bool
 
 
 def install(database: Database) -> Installation:
@@ -38,14 +40,25 @@ def install(database: Database) -> Installation:
                 "store_claimed": False,
             }
             sql.execute(insert_new(sql, installation).values(id=1, **fresh))
-            row = sql.execute(sa.select(installation)).one()
     except alembic.util.CommandError as error:
         raise InvalidRequest(
             f"the database belongs to a newer Milepost or another program: {error}"
         ) from error
     except sa.exc.DBAPIError as error:
         raise InvalidRequest(f"the database cannot be set up: {error.orig}") from error
-    return Installation(row.uid, row.signing_key)
+    return read(database)
+
+
+def read(database: Database) -> Installation:
+    with database.read() as sql:
+        return Installation(
+            *sql.execute(sa.select(*installation.c["uid", "signing_key", "store_claimed"])).one()
+        )
+
+
+def claim_store(sql: sa.Connection, uid: str | None) -> None:
+    """Note the identity that the store has, or with None that it has none."""
+    sql.execute(sa.update(installation).values(store_claimed=bool(uid), uid=uid or installation.c.uid))
 
 
 def _migrations() -> Path:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from milepost_core.protocol.fields import MAX_BATCH
+from milepost_server.db.database import Database
 
 _T = TypeVar("_T")
 _PAGE_BYTES = 4 << 20
@@ -28,6 +29,17 @@ def page(
         limit = _fitting(sql, query, limit, bulky)
     rows = sql.execute(query.limit(limit + 1)).all()
     return rows[:limit], str(rows[limit - 1]._mapping[key]) if len(rows) > limit else None
+
+
+def pages(database: Database, query: sa.Select[Any], key: sa.ColumnElement[Any]) -> Iterator[Sequence[Any]]:
+    """Every page, each in a transaction of its own."""
+    cursor = None
+    while True:
+        with database.read() as sql:
+            rows, cursor = page(sql, query, key, cursor, MAX_BATCH)
+        yield rows
+        if cursor is None:
+            return
 
 
 def batches(items: Sequence[_T], size: int = MAX_BATCH) -> Iterator[Sequence[_T]]:

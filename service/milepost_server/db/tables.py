@@ -252,8 +252,8 @@ objects = _table(
     sa.Index(None, "project_id", "base"),
 )
 
-# Every record that the store has, or is about to get. Until it is written, it has its body, and the id of the
-# run whose acknowledgements wait for it.
+# Every journal entry that the store has, or is about to get. Until it is written, it has its body, and the id
+# of the run whose acknowledgements wait for it.
 records = sa.Table(
     "records",
     metadata,

@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass
 
-import sqlalchemy as sa
-
 from milepost_core.protocol.errors import Conflict, IntegrityError
-from milepost_server.db import tables
+from milepost_server.db import installation, transfer
+from milepost_server.db.catalog import projects
 from milepost_server.journal.pairing import IDENTITY_KEY
 from milepost_server.service import Service
 from milepost_server.storage.store import in_parallel
 
-_ROWS_AT_A_TIME = 500
 _SENDERS = 8
 
 
@@ -25,10 +23,9 @@ def copy(source: Service, target: Service) -> Copied:
     """The database comes last, in one transaction, so a copy that was cut short can be run again."""
     source.pairing.require()
     identity = source.store.get(IDENTITY_KEY) or b""
-    with target.database.read() as sql:
-        own = sql.execute(sa.select(tables.installation.c.uid)).scalar_one().encode()
-        if sql.execute(sa.select(tables.projects).limit(1)).first() or own == identity:
-            raise Conflict("the database to copy into is not empty; name a new one in MILEPOST_DATABASE_URL")
+    own = installation.read(target.database).uid.encode()
+    if projects.every(target.database) or own == identity:
+        raise Conflict("the database to copy into is not empty; name a new one in MILEPOST_DATABASE_URL")
     if target.store.get(IDENTITY_KEY) not in (None, own, identity):
         raise Conflict("the store to copy into holds another installation; check MILEPOST_STORAGE_URL")
 
@@ -48,19 +45,5 @@ def copy(source: Service, target: Service) -> Copied:
 
         target.store.put(IDENTITY_KEY, identity)
         in_parallel(send, wanted, _SENDERS)
-        with target.database.write() as new:
-            new.execute(sa.delete(tables.installation))
-            rows = sum(_copy_table(old, new, table) for table in tables.metadata.sorted_tables)
+        rows = transfer.copy_rows(old, target.database)
     return Copied(len(sizes), sum(sizes.values()), rows)
-
-
-def _copy_table(old: sa.Connection, new: sa.Connection, table: sa.Table) -> int:
-    count = 0
-    for rows in old.execute(sa.select(table)).mappings().partitions(_ROWS_AT_A_TIME):
-        new.execute(sa.insert(table), [dict(row) for row in rows])
-        count += len(rows)
-    # Not the highest id present: other tables may still name one that has been deleted.
-    last = old.scalar(sa.text("SELECT seq FROM sqlite_sequence WHERE name = :name"), {"name": table.name})
-    if last:
-        new.execute(sa.select(sa.func.setval(sa.func.pg_get_serial_sequence(table.name, "id"), last)))
-    return count

@@ -10,21 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import sqlalchemy as sa
 
-from milepost_core.engine.reader import ChunkReader
+from milepost_core.engine import reader
+from milepost_core.engine.reader import ChunkReader, ChunkSource
 from milepost_core.engine.workers import Buffer
-from milepost_core.format.chunk import Bytes
+from milepost_core.format.chunk import HEADER_BYTES, Bytes, Header
 from milepost_core.protocol.errors import IntegrityError
-from milepost_server.db import tables
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import objects
-from milepost_server.db.paging import batches
-from milepost_server.journal import gaps
+from milepost_server.db.journal import gaps
 from milepost_server.service import Service
 from milepost_server.storage.store import Store, in_parallel
-
-_objects, _holds = tables.objects.c, tables.holds.c
+from milepost_server.usecases.chunks import StoredChunks
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +34,14 @@ class _Found:
 
 
 def take(service: Service, project: ProjectKey) -> None:
-    with service.database.read() as sql:
-        mine = sql.execute(sa.select(tables.objects).filter_by(project_id=project.id))
-        known = {(r.digest, r.suffix): _Found(r.digest, r.suffix, r.size, r.base, r.damaged_at) for r in mine}
+    mine = gaps.every_object(service.database, project)
+    known = {(r.digest, r.suffix): _Found(r.digest, r.suffix, r.size, r.base, r.damaged_at) for r in mine}
 
     def examine(item: _Found) -> _Found:
         if (before := known.get((item.digest, item.suffix))) and before.size == item.size:
             return before
         key = objects.key_of(project, item.digest, item.suffix)
-        if header := gaps.header_of(service, key, item.digest, item.size):
+        if header := _header_of(service, key, item.digest, item.size):
             return dataclasses.replace(item, base=header.base)
         return dataclasses.replace(item, damaged_at=time.time())
 
@@ -63,42 +59,46 @@ def take(service: Service, project: ProjectKey) -> None:
         | ({} if winners[item.digest] is item else _condemned(quiet_at + service.settings.gc_grace_secs))
         for item in found
     ]
-    with service.database.locked(project.id) as sql:
-        sql.execute(sa.delete(tables.objects).filter_by(project_id=project.id))
-    for batch in batches(rows):
-        with service.database.locked(project.id) as sql:
-            sql.execute(sa.insert(tables.objects), batch)
+    gaps.replace_objects(service.database, project, rows)
 
 
-def settle(service: Service, project: ProjectKey, all_read: bool) -> None:
-    """Once the holds are back: mark what they need and the store lacks, and have collection see the rest."""
-    chosen = (_objects.project_id == project.id, _objects.chosen.is_not(None))
-    committed = sa.select(tables.uploads.c.id).where(tables.uploads.c.entry_id.is_not(None))
-    held = sa.select(_holds.digest).where(_holds.project_id == project.id, _holds.upload_id.in_(committed))
-    with service.database.read() as sql:
-        stored: dict[str, str | None] = {
-            row.digest: row.base
-            for row in sql.execute(sa.select(_objects.digest, _objects.base).where(*chosen))
-        }
-        needed = set(sql.scalars(held.distinct()))
-    needed |= {stored.get(digest) for digest in needed} - {None}
-    with service.database.locked(project.id) as sql:
-        gaps.mark_absent(sql, project, needed - stored.keys())
-    # Chunks that only a damaged record or manifest names are better leaked than lost.
-    unneeded = list(stored.keys() - needed) if all_read and gaps.UNLISTED not in needed else []
-    for digests in batches(unneeded):
-        with service.database.locked(project.id) as sql:
-            objects.release(sql, project, digests)
-    with service.database.locked(project.id) as sql:
-        used = sql.scalar(sa.select(sa.func.sum(_objects.size)).where(*chosen)) or 0
-        sql.execute(sa.update(tables.projects).filter_by(id=project.id).values(used_bytes=int(used)))
+def fill_gaps(service: Service, project: ProjectKey) -> None:
+    """Take up what has been put back. A manifest that has returned names more chunks to look for."""
+    _adopt(service, project)
+    for upload in gaps.unlisted(service.database, project):
+        if gaps.UNLISTED not in (digests := chunks_named(service, project, upload.manifest)):
+            gaps.relist(service.database, project, upload, digests)
+    _adopt(service, project)
+
+
+def _adopt(service: Service, project: ProjectKey) -> None:
+    for digest in gaps.absent(service.database, project):
+        for key, size in service.store.listing(objects.key_of(project, digest, "")):
+            if header := _header_of(service, key, digest, size):
+                gaps.adopt(service.database, project, header, key.rpartition("/")[2], size)
+
+
+def chunks_named(service: Service, project: ProjectKey, manifest: str) -> set[str]:
+    with contextlib.suppress(IntegrityError):
+        listed = reader.read_manifest(StoredChunks(service, project), manifest).chunks
+        return {manifest, *(chunk.digest for chunk in listed)}
+    return {manifest, gaps.UNLISTED}
+
+
+def _header_of(service: Service, key: str, digest: str, size: int) -> Header | None:
+    """None unless the object begins as one of that digest should."""
+    head = service.store.get(key, min(size, HEADER_BYTES))
+    with contextlib.suppress(IntegrityError):
+        if (header := Header.parse(np.frombuffer(head or b"", np.uint8))).digest == digest:
+            return header
+    return None
 
 
 def _condemned(delete_after: float) -> dict[str, Any]:
     return {"chosen": None, "damaged_at": None, "delete_after": delete_after}
 
 
-class _Choice:
+class _Choice(ChunkSource):
     """A digest may have several objects: the losers of a race, or a damaged one and its replacement."""
 
     def __init__(self, store: Store, project: ProjectKey) -> None:
@@ -124,9 +124,3 @@ class _Choice:
         item = self._winners.get(digest)
         data = item and self._store.get(objects.key_of(self._project, digest, item.suffix))
         return np.frombuffer(data or b"", np.uint8)
-
-    def expect(self, digests: Sequence[str]) -> None:
-        pass
-
-    def distrust(self, digest: str) -> None:
-        pass

@@ -6,13 +6,11 @@ look absent, versions would be given out twice, and collection would delete what
 
 import time
 
-import sqlalchemy as sa
-
+from milepost_core.format import journal
 from milepost_core.protocol.errors import ServiceUnavailable
-from milepost_server.db import journal
+from milepost_server.db import installation
 from milepost_server.db.database import Database
-from milepost_server.db.tables import installation
-from milepost_server.db.tables import records as records_table
+from milepost_server.db.journal import index
 from milepost_server.storage.store import Store
 
 IDENTITY_KEY = "_milepost/id"
@@ -21,7 +19,6 @@ STORE_IS_OLDER = "the store has lost objects, or was restored from a copy; run `
 # More than one, since transactions in different projects may commit out of order.
 _NEWEST = 100
 _RECHECK_SECS = 1
-_records = records_table.c
 
 
 class Pairing:
@@ -31,7 +28,7 @@ class Pairing:
         self._checked_at = -float("inf")
 
     def require(self) -> None:
-        """Free while all is well. While it is not, it looks again now and then, to notice a recovery."""
+        """Raise if they do not match. Meanwhile it checks again now and then, to notice a recovery."""
         has_waited = time.monotonic() > self._checked_at + _RECHECK_SECS
         if has_waited if self.problem else self._database.watermark.in_doubt:
             self.check()
@@ -40,18 +37,17 @@ class Pairing:
 
     def check(self) -> str | None:
         self._checked_at = time.monotonic()
-        self.problem = problem = self._compare_identities() or self._compare_records()
-        # A request or a collection that is already under way must record nothing either.
+        self.problem = problem = self._compare_identities() or self._compare_journals()
+        # A request or a collection that is already under way must not add to the journal either.
         self._database.watermark.in_doubt = problem is not None
         return problem
 
     def overrule(self) -> None:
-        """Let this process write records all the same, since it is the one that mends the problem."""
+        """Let this process write the journal all the same, since it is the one that mends the problem."""
         self._database.watermark.number, self._database.watermark.in_doubt = 0, False
 
     def _compare_identities(self) -> str | None:
-        with self._database.read() as sql:
-            own = sql.execute(sa.select(installation)).one()
+        own = installation.read(self._database)
         found = self._store.get(IDENTITY_KEY)
         if found is None and own.store_claimed:
             return "the store does not hold this database's checkpoints; check MILEPOST_STORAGE_URL"
@@ -64,32 +60,24 @@ class Pairing:
             )
         if not own.store_claimed:
             with self._database.write() as sql:
-                sql.execute(sa.update(installation).values(store_claimed=True))
+                installation.claim_store(sql, own.uid)
         return None
 
-    def _compare_records(self) -> str | None:
+    def _compare_journals(self) -> str | None:
         newest = [key for key, _ in self._store.listing(journal.PREFIX, _NEWEST) if journal.parse_key(key)]
-        with self._database.read() as sql:
-            known = set(sql.scalars(sa.select(_records.key).where(_records.key.in_(newest))))
-            number, own = _newest_written(sql)
+        known = index.known(self._database, newest)
+        number, own = index.newest_written(self._database)
         # One that has been purged since the listing is in neither place.
         doubtful = [key for key in newest if key not in known]
         unknown = [
             key for key, size in zip(doubtful, self._store.sizes(doubtful), strict=True) if size is not None
         ]
         is_ahead = all((parsed := journal.parse_key(key)) and parsed[1] < number for key in unknown)
-        if own and is_ahead and self._store.sizes([own]) == [None]:
-            with self._database.read() as sql:
-                if _newest_written(sql)[1] == own:  # or else it has just been purged
-                    return STORE_IS_OLDER
+        is_missing = own and is_ahead and self._store.sizes([own]) == [None]
+        if is_missing and index.newest_written(self._database)[1] == own:  # or else it has just been purged
+            return STORE_IS_OLDER
         if unknown:
             return "the database is older than the store, as after a restore; run `milepost admin recover`"
-        # Whatever this process knew before, the store has now had its say.
+        # The database matches the store, so its newest number replaces the one that this process knew.
         self._database.watermark.number = number
         return None
-
-
-def _newest_written(sql: sa.Connection) -> tuple[int, str | None]:
-    written = sa.select(_records.number, _records.key).where(_records.body.is_(None))
-    row = sql.execute(written.order_by(_records.number.desc()).limit(1)).first()
-    return (row.number, row.key) if row else (0, None)

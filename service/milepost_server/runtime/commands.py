@@ -14,7 +14,6 @@ from milepost_server.jobs import collect, copying
 from milepost_server.jobs import scrub as scrubbing
 from milepost_server.journal import recover as recovery
 from milepost_server.runtime import logs, server
-from milepost_server.runtime.workers import supervise
 from milepost_server.service import assemble
 from milepost_server.settings import Settings
 
@@ -40,7 +39,7 @@ def serve(host: str, port: int, workers: int, announce: Callable[[str, str], Non
             server.run(service, token, listener)
         else:
             connections.close()
-            supervise(workers, settings, token, listener)
+            server.supervise(workers, settings, token, listener)
         _log.info("Milepost has stopped")
 
 

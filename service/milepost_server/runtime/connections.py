@@ -1,4 +1,8 @@
-"""Bounds a request's URL and headers, which Uvicorn would gather without end."""
+"""Bounds a request's URL and headers.
+
+Uvicorn's httptools protocol gathers them without end. Its h11 protocol has a bound, but answers a plain 400
+where the API promises a problem document with 414 or 431. So this subclasses a class that is not public.
+"""
 
 import http
 

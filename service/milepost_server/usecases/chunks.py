@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from milepost_core.engine.codec import Codec
+from milepost_core.engine.reader import ChunkSource
 from milepost_core.engine.workers import Buffer
 from milepost_core.format.chunk import Bytes, Header
 from milepost_core.protocol.errors import IntegrityError
+from milepost_core.protocol.retry import repeating
 from milepost_core.protocol.uploads import Locations
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import objects
@@ -16,14 +18,11 @@ from milepost_server.db.chunks.objects import StoredObject
 from milepost_server.service import Service
 
 
-class StoredChunks:
+class StoredChunks(ChunkSource):
     """A project's chunks, as a source for the load pipeline."""
 
     def __init__(self, service: Service, project: ProjectKey) -> None:
         self._service, self._project = service, project
-
-    def expect(self, digests: Sequence[str]) -> None:
-        pass
 
     def fetch(self, digest: str, buffer: Buffer) -> Bytes:
         return self._get(objects.locate(self._service.database, self._project, [digest]).get(digest))
@@ -61,14 +60,15 @@ class StoredChunks:
     def _decode(
         self, digest: str, item: StoredObject, base: Bytes | None, buffer: Buffer | None = None
     ) -> Bytes | None:
+        def decode() -> Bytes:
+            header = Header.parse(data := self._get(item))
+            if (header.digest, header.base) != (digest, item.base):
+                raise IntegrityError("the object holds another chunk")
+            return Codec().decode(data, (buffer or Buffer(0)).take(header.size), base)
+
         raw = None
-        for _ in range(2):  # bytes that were damaged on the way come right when fetched again
-            with contextlib.suppress(IntegrityError):
-                data = self._get(item)
-                header = Header.parse(data)
-                if (header.digest, header.base) == (digest, item.base):
-                    raw = Codec().decode(data, (buffer or Buffer(0)).take(header.size), base)
-                    break
+        with contextlib.suppress(IntegrityError):
+            raw = repeating(decode, IntegrityError)
         if item.damaged != (raw is None):
             objects.set_damaged(self._service.database, self._project, item, raw is None)
         return raw

@@ -69,7 +69,9 @@ def _opened(service: Service, run: RunKey, version: int) -> Iterator[diff.Side]:
 
     def read(sinks: Mapping[int, Write]) -> None:
         held.renew_if_due()
-        reader.read(manifest, reader.into_tensors(manifest, sinks), source, reader.NoCache(), lambda _: None)
+        reader.read(
+            manifest, reader.into_tensors(manifest, sinks), source, reader.ChunkCache(), lambda _: None
+        )
 
     with contextlib.closing(held):
         manifest = reader.read_manifest(source, held.lease.manifest)

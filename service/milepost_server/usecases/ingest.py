@@ -1,4 +1,4 @@
-"""The steps of an upload that involve both the catalogue and the store. No transaction spans store I/O."""
+"""The steps of an upload that involve both the catalog and the store. No transaction spans store I/O."""
 
 import logging
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from milepost_core.protocol.uploads import Commit, Confirmed, NewObject, SignedP
 from milepost_server.db.catalog import commits, retention
 from milepost_server.db.chunks import objects, uploads
 from milepost_server.db.chunks.uploads import UploadKey
-from milepost_server.journal import writer as mirror
+from milepost_server.journal import writer
 from milepost_server.service import Service
 from milepost_server.usecases.chunks import StoredChunks
 
@@ -18,9 +18,9 @@ _log = logging.getLogger(__name__)
 
 
 def committed(service: Service, upload: UploadKey) -> Entry | None:
-    """The answer to a repeat. The first try may have ended between its transaction and its record."""
+    """The answer to a repeated request, whose first try may have ended before writing the journal."""
     if (entry := commits.committed(service.database, upload)) is not None:
-        mirror.flush(service, upload.run.id)
+        writer.flush(service, upload.run.id)
     return entry
 
 
@@ -75,5 +75,5 @@ def commit(service: Service, upload: UploadKey, wanted: Commit) -> Entry:
             entry.warnings.extend(retention.after_commit(database, upload.run, entry.version))
     except RecorderError as error:  # the entry is safe, and collection will see that retention is due
         _log.warning("retention for %s must wait: %s", upload.run, error)
-    mirror.flush(service, upload.run.id)
+    writer.flush(service, upload.run.id)
     return entry

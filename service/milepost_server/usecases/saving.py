@@ -4,17 +4,19 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from milepost_core.engine import deltas, reader, writer
-from milepost_core.engine.deltas import Baseline, Policy
-from milepost_core.engine.tensors import detail_of
+from milepost_core.engine import reader
+from milepost_core.engine.deltas import Baseline
+from milepost_core.engine.driver import MAX_BASELINES, OpenUpload, SaveDriver, SaveRequest
+from milepost_core.engine.reader import ChunkCache
+from milepost_core.engine.tensors import Snapshot, detail_of
 from milepost_core.engine.workers import Buffer
-from milepost_core.engine.writer import Encoded
+from milepost_core.engine.writer import Encoded, Scratch
 from milepost_core.files.gathering import Input, gather
 from milepost_core.format.chunk import Bytes
-from milepost_core.protocol.catalog import EntryDetail, Labels, Selector
+from milepost_core.protocol.catalog import Entry, EntryDetail, Labels, Selector
 from milepost_core.protocol.errors import Conflict, DeserializeError, IntegrityError, NotFound, RecorderError
 from milepost_core.protocol.references import parse_checkpoint
-from milepost_core.protocol.uploads import Commit, Holdings, NewObject, Offer
+from milepost_core.protocol.uploads import Commit, NewObject, Offer, OfferReply
 from milepost_server.db.catalog import entries, runs
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import objects, uploads
@@ -24,9 +26,6 @@ from milepost_server.service import Service
 from milepost_server.usecases import ingest
 from milepost_server.usecases.chunks import StoredChunks
 
-_BASELINES = 4
-_TRIES = 3
-
 
 def save(
     service: Service, upload: UploadKey, inputs: Sequence[Input], labels: Labels, attempt: int | None
@@ -34,32 +33,40 @@ def save(
     is_folder = len(inputs) > 1 or "/" in inputs[0].name
     with contextlib.ExitStack() as scratch:
         snapshot = gather(inputs, is_folder, scratch)
-        entry, tries = ingest.committed(service, upload), _TRIES
-        while entry is None:
-            try:
-                sink, bases = _Sink(service, upload), _Bases(service, upload.run)
-                plan = deltas.plan(snapshot, bases.baselines, Policy(), bases)
-                manifest = writer.write_chunks(snapshot, plan, sink, bases, writer.Scratch())
-                digest = writer.write_manifest(manifest, sink)
-                wanted = Commit(**vars(labels), manifest=digest, attempt=attempt, delta_from=plan.delta_from)
-                entry = ingest.commit(service, upload, wanted)
-            except BaseException as error:
-                tries -= 1
-                # The same request may be running beside this one, and have committed or given up.
-                if not (tries and isinstance(error, Conflict) and error.code == "upload_incomplete"):
-                    with contextlib.suppress(RecorderError):
-                        uploads.abort(service.database, upload)
-                    raise
-                entry = ingest.committed(service, upload)
-    return detail_of(entry, snapshot)
+        return detail_of(_PlainSave(service, upload, SaveRequest(labels, attempt)).save(snapshot), snapshot)
 
 
-class _Sink:
+class _PlainSave(SaveDriver):
+    def __init__(self, service: Service, upload: UploadKey, request: SaveRequest) -> None:
+        self._service, self._key, self._bases = service, upload, _Bases(service, upload.run)
+        super().__init__(request, self._bases, Scratch(), resumable=False)
+
+    def _open(self) -> OpenUpload:
+        return _Upload(self._service, self._key)
+
+    def _baselines(self, snapshot: Snapshot) -> Sequence[Baseline]:
+        return self._bases.baselines
+
+
+class _Upload:
     def __init__(self, service: Service, upload: UploadKey) -> None:
         self._service, self._upload = service, upload
+        # The same request may be running beside this one, and have committed.
+        self.entry = ingest.committed(service, upload)
         self._renew_at = 0.0
 
-    def offer(self, digests: Sequence[str], bases: Sequence[str]) -> Holdings:
+    def confirm(self) -> None:
+        """`put` has done it."""
+
+    def commit(self, wanted: Commit) -> Entry:
+        return ingest.commit(self._service, self._upload, wanted)
+
+    def close(self, abort: bool) -> None:
+        if abort:
+            with contextlib.suppress(RecorderError):
+                uploads.abort(self._service.database, self._upload)
+
+    def offer(self, digests: Sequence[str], bases: Sequence[str]) -> OfferReply:
         database, lease_secs = self._service.database, self._service.settings.lease_secs
         if time.monotonic() >= self._renew_at:
             uploads.open_or_renew(database, self._upload, lease_secs)
@@ -88,7 +95,7 @@ class _Sink:
         raise uploads.incomplete("the store took too long")
 
 
-class _Bases:
+class _Bases(ChunkCache):
     """The run's last saves, and those of their chunks that can be subtracted from."""
 
     def __init__(self, service: Service, run: RunKey) -> None:
@@ -113,13 +120,10 @@ class _Bases:
     def get(self, digest: str, buffer: Buffer) -> Bytes | None:
         return self._source.decode_base(digest, buffer)
 
-    def add(self, digest: str, raw: Bytes) -> None:
-        """The store has it already."""
-
 
 def _recent(service: Service, run: RunKey) -> list[tuple[RunKey, Selector]]:
     """Newest first; or else a fork's parent."""
-    recent = entries.listing(service.database, run, Selector(), None, _BASELINES, newest_first=True).items
+    recent = entries.listing(service.database, run, Selector(), None, MAX_BASELINES, newest_first=True).items
     if recent:
         return [(run, Selector(version=entry.version)) for entry in recent]
     if parent := runs.describe(service.database, run, service.settings.lease_secs).parent:

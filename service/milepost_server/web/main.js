@@ -20,7 +20,8 @@ let session = null;
 // `refusal` is why a session has ended, or null if the visitor ended it.
 async function show(refusal) {
   leaving.abort();
-  const { signal } = (leaving = new AbortController());
+  leaving = new AbortController();
+  const { signal } = leaving;
   try {
     if (refusal === undefined) await authenticate();
   } catch (error) {

@@ -23,7 +23,7 @@ class Framework(Protocol):
         """Memory for a stored tensor."""
 
     def present(self, array: LiveArray, detail: dict[str, Any]) -> Any:
-        """What the user gets for allocated memory: a value, or a Pending one if it needs the bytes."""
+        """What the user gets for allocated memory: a value, or a Deferred one if it needs the bytes."""
 
     def from_leaf(self, node: Node, native: bool) -> Any:
         """The inverse of `to_leaf`. Unless `native`, a plain value that does not need the framework."""

@@ -25,7 +25,7 @@ class NumpyArray(LiveArray):
         if not isinstance(layout, str):
             self.detail["layout"] = layout
         self._swap = 0 if dtype.isnative or dtype.fields is not None else dtypes.swap_width(self.dtype)
-        self._bits = np.asarray(value).view(bits_dtype(dtype.itemsize))
+        self._bits = np.asarray(value).view(dtypes.bits_dtype(dtype.itemsize))
         strides = None if value.flags.c_contiguous else value.strides
         self.identity = (self._bits.__array_interface__["data"][0], dtype, self.shape, strides)
 
@@ -48,18 +48,13 @@ class NumpyArray(LiveArray):
             write_bits(self._bits, offset + span.start, swapped.view(np.uint8).data)
 
 
-def bits_dtype(width: int) -> str:
-    """A type of this width whose copies never alter a bit."""
-    return f"<u{width}" if width in (1, 2, 4, 8) else f"|V{width}"
-
-
 def read_bits(bits: NDArray[Any], offset: int, buffer: memoryview) -> None:
     if bits.flags.c_contiguous:
         start, out = offset // bits.itemsize, np.frombuffer(buffer, bits.dtype)
         out[:] = _part(bits, start, len(out))
         return
     for box, span in pieces(bits.shape, bits.itemsize, offset, len(buffer)):
-        part = bits[box]
+        part = bits[box.slices()]
         np.frombuffer(buffer[span], bits.dtype).reshape(part.shape)[...] = part
 
 
@@ -69,7 +64,7 @@ def write_bits(bits: NDArray[Any], offset: int, data: memoryview) -> None:
         _part(bits, start, len(values))[:] = values
         return
     for box, span in pieces(bits.shape, bits.itemsize, offset, len(data)):
-        part = bits[box]
+        part = bits[box.slices()]
         part[...] = np.frombuffer(data[span], bits.dtype).reshape(part.shape)
 
 

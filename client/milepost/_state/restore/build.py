@@ -1,25 +1,19 @@
-"""From an item tree to new objects."""
+"""Makes one value from its node and from parts that have been made already."""
 
 import collections
 from collections.abc import Callable
 from enum import Enum, Flag
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any
 
-from milepost._state import containers, leaves
-from milepost._state.backends.frameworks import FRAMEWORKS
+from milepost._state import containers
 from milepost._state.classes import ClassFinder
-from milepost._state.deferred import Pending, later, resolve, when_ready
+from milepost._state.deferred import when_ready
 from milepost._state.instances import assign, can_hold, is_rebuildable
-from milepost._state.nodes import BOXED, MALFORMED, malformed, unembed, unmark_record, where
+from milepost._state.nodes import well_formed, where
 from milepost._state.record import fits_fields, is_derived, is_record
-from milepost._state.restore.targets import Targets
-from milepost.errors import DeserializeError, RecorderError
-from milepost_core.format.selection import Omitted, is_partial
-from milepost_core.format.tree import BLOB, TENSOR, Item, Node, Path, children, holds_tensors
-
-# (key or position, item, path) -> the value there, maybe pending.
-Child: TypeAlias = Callable[[Any, Item, Path], Any]
+from milepost.errors import DeserializeError
+from milepost_core.format.tree import Node, Path
 
 
 def call_user(what: str, path: Path, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -32,157 +26,46 @@ def call_user(what: str, path: Path, function: Callable[..., Any], *arguments: A
 
 
 class Builder:
-    """Makes each value at once if it can, else as a Pending one. Tensors are made with no contents yet."""
-
-    def __init__(self, targets: Targets, classes: ClassFinder, device: Any, convert_records: bool) -> None:
-        self.targets = targets
+    def __init__(self, classes: ClassFinder) -> None:
         self.classes = classes
-        self.device = device
-        self.convert_records = convert_records
-        self.tie = True
         self._tuples: dict[tuple[str, ...], type] = {}
 
-    def build(self, item: Item, path: Path, child: Child | None = None) -> Any:
-        """`child`, if given, makes the values that a container holds."""
-        if not isinstance(item, Node):
-            return item
-        if isinstance(item, Omitted):
-            return None
-        name, inner = unmark_record(item, path)
-        if name is None:
-            return self._plain(item, path, child)
-        # from_item is promised a whole item.
-        wanted = self.convert_records and not is_partial(item)
-        cls = self.classes.find(name, lambda cls: _takes(cls, item)) if wanted else None
-        value = self.build(inner, path, child)
-        return value if cls is None else self.from_item(cls, value, path)
-
-    def from_item(self, cls: Any, value: Any, path: Path) -> Pending:
-        what, device = f"{cls.__name__}.from_item", self.device
-        return later([value], lambda parts: call_user(what, path, cls.from_item, parts[0], device))
-
-    def entries(self, node: Node, path: Path) -> dict[Any, tuple[Path, Item]]:
-        """A container's items by key or position, each with its path."""
-        found = {}
-        for label, item in children(node):
-            key = self._key(label, path) if isinstance(label, Node) else label
-            if key in found:
-                raise DeserializeError(f"two keys at {where(path)} load as {key!r}; is their class imported?")
-            found[key] = ((*path, label), item)
-        return found
-
-    def attributes(self, node: Node, path: Path) -> dict[str, Any]:
-        if type(node.detail) is not dict or "attributes" not in node.detail:
-            return {}
-        found = self.inline(unembed(node.detail["attributes"]), path)
-        if type(found) is not dict or not all(type(name) is str for name in found):
-            raise malformed(node, path)
-        return found
-
-    def inline(self, item: Item, path: Path) -> Any:
-        """A value that holds no tensors, and so need not wait for them."""
-        if holds_tensors(item):
-            raise DeserializeError(f"the checkpoint holds a tensor as a key or set member at {where(path)}")
-        return resolve(self.build(item, path))
-
-    def _key(self, item: Item, path: Path) -> Any:
-        key = self.inline(item, path)
-        try:
-            hash(key)
-        except TypeError:
-            missing = ", ".join(self.classes.missing) or "none"
-            raise DeserializeError(
-                f"a key or set member at {where(path)} is not hashable (classes not found: {missing})"
-            ) from None
-        return key
-
-    def _plain(self, node: Node, path: Path, child: Child | None) -> Any:
-        if node.kind == TENSOR:
-            return self.targets.fresh(node, path, self.device, tie=self.tie)
-        if node.kind == BLOB:
-            return self.targets.blob(node, path)
-        if node.kind in containers.BASES:
-            return self._container(node, path, child)
-        try:
-            return self._leaf(node, path)
-        except MALFORMED as error:
-            if isinstance(error, RecorderError):
-                raise
-            raise malformed(node, path) from error
-
-    def _leaf(self, node: Node, path: Path) -> Any:
-        kind, detail = node.kind, node.detail
-        if kind in leaves.KINDS:
-            return leaves.from_leaf(node)
-        if kind == BOXED:
-            return self.build(unembed(detail["item"]), path)
-        if kind == "class":
-            found = self.classes.find(detail, lambda cls: True)
-            return detail if found is None else found
-        if kind in ("enum", "flag"):
-            return self._enum(node, path)
-        if kind == "subclass":
-            plain, extra = self.inline(unembed(detail["item"]), path), self.attributes(node, path)
-            base: Any = type(plain)
-            if base not in (int, float, complex, str, bytes):
-                raise malformed(node, path)
-            cls = self.classes.find(detail["class"], lambda cls: _rebuilds(cls, base, list(extra)))
-            if cls is None:
-                return plain
-            assign(value := base.__new__(cls, plain), extra)
-            return value
-        if (framework := kind.partition("_")[0]) in FRAMEWORKS:
-            return FRAMEWORKS[framework].from_leaf(node, self.targets.is_native(framework, self.device))
-        raise DeserializeError(
-            f"unknown kind of value {kind!r} at {where(path)}; a newer Milepost may know it"
+    def record_class(self, name: str, node: Node) -> type | None:
+        return self.classes.find(
+            name, lambda cls: is_record(cls) and (not is_derived(cls) or fits_fields(cls, node.keys or []))
         )
 
-    def _enum(self, node: Node, path: Path) -> Any:
-        name, stored = node.detail["name"], unembed(node.detail["value"])
-        cls: Any
-        if node.kind == "enum":
-            cls = self.classes.find(
-                node.detail["class"], lambda c: issubclass(c, Enum) and name in c.__members__
-            )
-            return self.inline(stored, path) if cls is None else cls.__members__[name]
-        bits = self.inline(stored, path)
-        cls = self.classes.find(node.detail["class"], lambda cls: _has_flags(cls, bits))
+    def enum_class(self, name: str, member: str) -> Any:
+        return self.classes.find(name, lambda cls: issubclass(cls, Enum) and member in cls.__members__)
+
+    def flag(self, name: str, bits: Any) -> Any:
+        cls = self.classes.find(name, lambda cls: _has_flags(cls, bits))
         return bits if cls is None else cls(bits)
 
-    def _container(self, node: Node, path: Path, child: Child | None) -> Any:
-        kind, detail = node.kind, node.detail or {}
-        if (
-            node.values is None
-            or type(detail) is not dict
-            or (node.keys is None) == (kind in containers.MAPPINGS)
-        ):
-            raise malformed(node, path)
-        if kind in containers.SETS:
-            keys, values = None, [self._key(each, path) for each in node.values]
-        else:
-            entries = self.entries(node, path)
-            if kind in containers.DICTS and child is None:
-                entries = {key: entry for key, entry in entries.items() if not isinstance(entry[1], Omitted)}
-            keys = None if node.keys is None else list(entries)
-            values = [
-                self.build(item, at) if child is None else child(key, item, at)
-                for key, (at, item) in entries.items()
-            ]
-        extra = self.attributes(node, path)
+    def scalar_subclass(self, name: str, plain: Any, extra: dict[str, Any]) -> Any:
+        base: Any = type(plain)
+        if base not in (int, float, complex, str, bytes):
+            raise TypeError("not a scalar")
+        if (cls := self.classes.find(name, lambda cls: _rebuilds(cls, base, list(extra)))) is None:
+            return plain
+        assign(value := base.__new__(cls, plain), extra)
+        return value
+
+    def container(
+        self, node: Node, path: Path, keys: list[Any] | None, values: list[Any], extra: dict[str, Any]
+    ) -> Any:
+        """It is deferred if any of its values is."""
+        detail = node.detail or {}
+        with well_formed(node, path):
+            kind, cls = self._class(node.kind, detail, keys or [], list(extra))
 
         def make(values: list[Any]) -> Any:
-            try:
+            with well_formed(node, path):
                 value = containers.put_together(kind, cls, containers.Parts(detail, keys, values))
                 if extra and can_hold(cls, list(extra)):
                     assign(value, extra)
-            except MALFORMED as error:
-                raise malformed(node, path) from error
             return value
 
-        try:
-            kind, cls = self._class(kind, detail, keys or [], list(extra))
-        except MALFORMED as error:
-            raise malformed(node, path) from error
         return when_ready(values, make)
 
     def _class(
@@ -216,10 +99,6 @@ class Builder:
             cls = self._tuples[key] = make("StandIn", fields, rename=True)
             cls.__name__ = cls.__qualname__ = stored_name.replace(":", ".").rpartition(".")[2]
         return self._tuples[key]
-
-
-def _takes(cls: type, node: Node) -> bool:
-    return is_record(cls) and (not is_derived(cls) or fits_fields(cls, node.keys or []))
 
 
 def _rebuilds(cls: type, base: type, names: list[str]) -> bool:

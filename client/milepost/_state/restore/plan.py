@@ -6,10 +6,9 @@ from typing import Any
 
 from milepost._state.classes import ClassFinder
 from milepost._state.deferred import resolve
-from milepost._state.restore.build import Builder
 from milepost._state.restore.mismatches import Mismatches
 from milepost._state.restore.targets import Targets
-from milepost._state.restore.walker import TemplatePlanner
+from milepost._state.restore.walker import Walker
 from milepost_core.engine.tensors import Write
 from milepost_core.format.boxes import Box
 from milepost_core.format.dtypes import TensorInfo
@@ -39,11 +38,9 @@ class Restore:
     ) -> None:
         classes, mismatches = ClassFinder(), Mismatches(strict)
         self._targets = Targets(tensors, strict)
-        planner = TemplatePlanner(
-            Builder(self._targets, classes, device, convert_records), mismatches, resuming
-        )
-        self._result = planner.plan(tree if keys is None else select(tree, keys), into)
-        self._last = planner.stateful.last
+        walker = Walker(self._targets, classes, mismatches, device, convert_records, resuming)
+        self._result = walker.plan(tree if keys is None else select(tree, keys), into)
+        self._last = walker.last
         mismatches.report()
         if classes.missing:
             warnings.warn(

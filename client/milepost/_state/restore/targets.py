@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from milepost._state.backends.frameworks import FRAMEWORKS
 from milepost._state.backends.live import LiveArray, SplitArray
 from milepost._state.casts import cast_writer
-from milepost._state.deferred import Pending
-from milepost._state.nodes import MALFORMED, malformed, where
-from milepost.errors import DeserializeError, RecorderError
+from milepost._state.deferred import Deferred
+from milepost._state.nodes import malformed, well_formed, where
+from milepost.errors import DeserializeError
 from milepost_core.engine.tensors import Write
 from milepost_core.format import dtypes
 from milepost_core.format.boxes import Box
@@ -73,7 +73,7 @@ class Targets:
     def fresh(self, node: Node, path: Path, device: Any, *, tie: bool) -> Any:
         """A new tensor. With `tie`, the same one for every node that shares its place in the table."""
         stored = self.stored(node, path)
-        try:
+        with well_formed(node, path):
             name = stored.detail.get("framework", "numpy")
             framework = FRAMEWORKS[name if self.is_native(name, device) else "numpy"]
             memory = (stored.slot, name, stored.dtype)
@@ -88,10 +88,6 @@ class Targets:
             if form not in self._presented:
                 self._presented[form] = framework.present(array, stored.detail)
             return self._presented[form]
-        except MALFORMED as error:
-            if isinstance(error, RecorderError):
-                raise
-            raise malformed(node, path) from error
 
     def fill(self, array: LiveArray, stored: Stored) -> None:
         """Plan to write a stored tensor into an array of its shape, casting if the dtypes differ."""
@@ -118,7 +114,7 @@ class Targets:
                 view[offset : offset + len(data)] = data
 
         self._blobs.append((stored.slot, write))
-        return Pending(memory.getvalue) if isinstance(memory, io.BytesIO) else memory
+        return Deferred(memory.getvalue) if isinstance(memory, io.BytesIO) else memory
 
     def sinks(self) -> dict[tuple[int, Box | None], Write]:
         writers: dict[tuple[int, Box | None], list[Write]] = {}

@@ -18,29 +18,26 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 
-from milepost._catalog import Label, Selectors, selector
-from milepost._client import download
-from milepost._load import driver as loading
-from milepost._state.backends.torch import tensors as torch_tensors
-from milepost.entry import CheckpointEntry, reference
+from milepost._integration import Label, RunHandle, Selectors, dtype_named, from_shards
+from milepost.entry import reference
 from milepost.errors import Conflict, DeserializeError, InvalidRequest
 from milepost.integrations.dcp import names
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost_core.format.tree import TENSOR, Item, Node
-from milepost_core.protocol.catalog import Selector
 
 
 class MilepostStorageReader(StorageReader):
-    """For torch's own `load`. It finds its `entry` at once, while an error is still an ordinary exception."""
+    """For torch's own `load`. It finds its `entry` at once, while an error is still an ordinary exception.
+
+    `name`, `selectors` and the errors are those of `recorder.entry`.
+    """
 
     def __init__(
         self, recorder: RemoteCheckpointRecorder, name: Label = None, **selectors: Unpack[Selectors]
     ) -> None:
-        self._connection = recorder._connection
-        with download.opened(self._connection.link, selector(name, selectors)) as checkpoint:
-            self.entry = CheckpointEntry._holding(checkpoint.entry, checkpoint.manifest)
-        self._tensors = checkpoint.manifest.tensors
-        self._items = dict(names.flatten(loading.own_tree(checkpoint.manifest)))
+        self._handle = RunHandle(recorder)
+        self.entry, tree, self._tensors = self._handle.contents(name, selectors)
+        self._items = dict(names.flatten(tree))
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None and os.fspath(checkpoint_id) != self.entry.name:
@@ -84,11 +81,10 @@ class MilepostStorageReader(StorageReader):
         }
         for name, parts in shards.items():
             node: Any = self._items[name]
-            template[name] = torch_tensors.from_shards(self._tensors[node.detail["index"]].shape, parts)
+            template[name] = from_shards(self._tensors[node.detail["index"]].shape, parts)
 
         tree = Node("dict", None, [self._items[name] for name in template], list(template))
-        pinned = Selector(version=self.entry.version)
-        loading.load(self._connection, self._connection.link, pinned, tree=tree, into=template)
+        self._handle.load(reference(self.entry), tree=tree, into=template)
         for item, target in targets:
             planner.commit_tensor(item, target)
         for item in values:
@@ -109,7 +105,7 @@ class MilepostStorageReader(StorageReader):
         # As one piece: however it is stored, only the chunks under a rank's own shard are fetched.
         stored = self._tensors[item.detail["index"]]
         dtype, size = (
-            torch_tensors.dtype_named(item.detail.get("dtype", stored.dtype)),
+            dtype_named(item.detail.get("dtype", stored.dtype)),
             torch.Size(stored.shape),
         )
         whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)

@@ -3,45 +3,31 @@
 from concurrent.futures import Future
 from typing import Any, Unpack
 
-from milepost._catalog import Label, Selectors, selector
-from milepost._distributed import ranks
-from milepost._load import resuming
-from milepost._save.joint import CollectiveSave
-from milepost._state.capture.snapshot import snapshot
+from milepost._integration import Label, RunHandle, Selectors
 from milepost.entry import CheckpointEntry
-from milepost.errors import RecorderError
 from milepost.recorder import Description, RemoteCheckpointRecorder
-from milepost_core.engine.tensors import Snapshot
 
 
 def save(
     state: Any, recorder: RemoteCheckpointRecorder, name: Label = None, **description: Unpack[Description]
 ) -> CheckpointEntry:
-    """Save the ranks' states as one entry, and return it once all of it is durable."""
-    joint = _begin(state, recorder, name, description)
-    return recorder._lazy(joint.deliver(joint.shards))
+    """Save the ranks' states as one entry, and return it once all of it is durable.
+
+        dcp.save({"model": model, "optimizer": optimizer}, recorder, step=step)
+
+    The arguments and the errors are those of `recorder.record`. If one rank raises, all do.
+    """
+    handle = RunHandle(recorder)
+    joint = handle.joint_save(state, name, description)
+    return handle.as_result(joint.deliver(joint.shards))
 
 
 def async_save(
     state: Any, recorder: RemoteCheckpointRecorder, name: Label = None, **description: Unpack[Description]
 ) -> Future[CheckpointEntry]:
-    """Wait for the save before, copy this rank's part, and return. The future resolves on the commit."""
-    joint = _begin(state, recorder, name, description)
-    outbox = recorder._connection.session().outbox
-    # No rank's thread may start to wait for the others before all have made their copies.
-    all_copied: Future[None] = Future()
-
-    def deliver(copy: Snapshot) -> CheckpointEntry:
-        all_copied.result()
-        return recorder._lazy(joint.deliver(copy))
-
-    try:
-        future = ranks.in_step(lambda: outbox.run_later(joint.shards, joint.order, deliver))
-    except BaseException as error:
-        all_copied.set_exception(RecorderError(f"it was not begun: {error!r}"))
-        raise
-    all_copied.set_result(None)
-    return future
+    """As `save`, but wait for the save before, copy this rank's part, and return a future."""
+    handle = RunHandle(recorder)
+    return handle.joint_save(state, name, description).deliver_later(handle.as_result)
 
 
 def load(
@@ -52,15 +38,8 @@ def load(
     strict: bool = True,
     **selectors: Unpack[Selectors],
 ) -> CheckpointEntry:
-    """Restore the same version into every rank's state, in place. Unlike `resume`, it starts no attempt."""
-    return resuming.load_together(recorder._connection, state, selector(name, selectors), strict)
+    """Restore the same version into every rank's `state`, in place. Unlike `resume`, it starts no attempt.
 
-
-def _begin(
-    state: Any, recorder: RemoteCheckpointRecorder, name: Label, description: Description
-) -> CollectiveSave:
-    return CollectiveSave(
-        recorder._connection,
-        lambda: recorder._order(name, description),
-        lambda: snapshot(state, recorder.settings),
-    )
+    The other arguments and the errors are those of `recorder.load`. If one rank raises, all do.
+    """
+    return RunHandle(recorder).joint_load(state, name, selectors, strict)

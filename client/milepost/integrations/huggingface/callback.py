@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from milepost._distributed import ranks
-from milepost._telemetry.steps import StepRecord
+from milepost import StepRecord
+from milepost._integration import RunHandle, ranks
 from milepost.errors import InvalidRequest
-from milepost.integrations import _timeline
-from milepost.integrations._arguments import as_recorder, numbers
+from milepost.integrations._arguments import numbers
 from milepost.integrations._clipping import clipped_norm
 from milepost.integrations.huggingface.uploads import Uploads, tag_best
 from milepost.recorder import RemoteCheckpointRecorder
@@ -27,10 +26,10 @@ class MilepostCallback(TrainerCallback):
     _uploads: Uploads
 
     def __init__(self, run: ExperimentRun | RemoteCheckpointRecorder) -> None:
-        self._recorder = as_recorder(run)
-        self._run, self._connection = self._recorder.run, self._recorder._connection
+        self.handle = RunHandle(run)
+        self._recorder, self._run = self.handle.recorder, self.handle.run
         # The entry that `resume_path` has found, if any, and its step; until training begins.
-        self._resuming: tuple[Entry | None, int] | None = None
+        self.resuming: tuple[Entry | None, int] | None = None
         self._training = False
 
     def on_init_end(
@@ -39,7 +38,7 @@ class MilepostCallback(TrainerCallback):
         if args.fsdp or args.deepspeed:
             raise InvalidRequest("MilepostCallback does not support FSDP or DeepSpeed")
         if ranks.rank() != 0:
-            _timeline.follow(self._connection)
+            self.handle.follow()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -50,19 +49,19 @@ class MilepostCallback(TrainerCallback):
             raise InvalidRequest(
                 "MilepostCallback does not support hyperparameter_search: a run is one trial"
             )
-        if self._resuming is not None:
-            entry, step = self._resuming
+        if self.resuming is not None:
+            entry, step = self.resuming
             if state.global_step != step:
                 raise InvalidRequest(
                     f"{self._run.name} goes on after step {step}, but training begins after step "
                     f"{state.global_step}; pass resume_from_checkpoint=resume_path(trainer)"
                 )
-            _timeline.go_on_from(self._connection, entry)
+            self.handle.go_on_from(entry)
             if ranks.rank() == 0:
-                tag_best(self._connection, state.best_model_checkpoint)
-            self._resuming = None
+                tag_best(self.handle, state.best_model_checkpoint)
+            self.resuming = None
         output = Path(str(args.output_dir))
-        self._uploads = Uploads(self._recorder, output, state.global_step, args.save_only_model)
+        self._uploads = Uploads(self.handle, output, state.global_step, args.save_only_model)
         self._training = True
         if ranks.rank() == 0:
             self._run.log_config({"training_args": args.to_dict()})  # type: ignore[no-untyped-call]

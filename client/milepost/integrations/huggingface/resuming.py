@@ -8,13 +8,9 @@ from pathlib import Path
 
 from transformers import Trainer
 
-from milepost._catalog import locate
-from milepost._distributed import ranks
-from milepost._load import driver as loading
-from milepost._session.connection import Connection
+from milepost._integration import RunHandle, ranks
 from milepost.entry import reference
 from milepost.errors import InvalidRequest
-from milepost.integrations import _timeline
 from milepost.integrations.huggingface.callback import MilepostCallback
 from milepost.integrations.huggingface.uploads import OPTIMIZER, STATE, folder_of
 from milepost_core.protocol.catalog import Entry
@@ -27,64 +23,65 @@ _log = logging.getLogger("milepost")
 def resume_path(trainer: Trainer, *, healthy: bool = False) -> str | None:
     """Download the newest whole checkpoint (else the fork's parent), for `resume_from_checkpoint`.
 
+        trainer.train(resume_from_checkpoint=resume_path(trainer))
+
     Returns None only when the run has no checkpoint at all. Every rank must call it. The attempt starts once
     `train` has loaded the folder.
+    With `healthy`, it goes back to the last healthy checkpoint.
+
+    Raises:
+        InvalidRequest: The trainer has no `MilepostCallback`.
+        DeserializeError: The run has checkpoints, but none that training can go on from.
     """
     callbacks = trainer.callback_handler.callbacks
     callback = next((each for each in callbacks if isinstance(each, MilepostCallback)), None)
     if callback is None:
         raise InvalidRequest("resume_path needs Trainer(callbacks=[MilepostCallback(run)])")
-    connection, output = callback._connection, Path(str(trainer.args.output_dir))
+    handle, output = callback.handle, Path(str(trainer.args.output_dir))
     leads = ranks.rank() == 0
-    entry = ranks.together(lambda: _origin(connection, healthy) if leads else None)[0]
+    entry = ranks.together(lambda: _origin(handle, healthy) if leads else None)[0]
     if entry is None:
-        callback._resuming = None, 0
+        callback.resuming = None, 0
         return None
     folder = folder_of(output, entry.step) if entry.step is not None else output / "checkpoint-resumed"
 
     with contextlib.ExitStack() as marks:
 
         def fetch_and_mark() -> str:
-            _fetch(connection, entry, folder)
+            _fetch(handle, entry, folder)
             return Path(marks.enter_context(tempfile.NamedTemporaryFile(dir=output)).name).name
 
         # A machine that does not see rank 0's mark has a disk of its own.
         mark = output / ranks.together(lambda: fetch_and_mark() if leads else "")[0]
         lacking = trainer.args.local_process_index == 0 and not mark.exists()
-        ranks.together(lambda: _fetch(connection, entry, folder) if lacking else None)
-    callback._resuming = entry, json.loads((folder / STATE).read_bytes())["global_step"]
+        ranks.together(lambda: _fetch(handle, entry, folder) if lacking else None)
+    callback.resuming = entry, json.loads((folder / STATE).read_bytes())["global_step"]
     return str(folder)
 
 
-def _origin(connection: Connection, healthy: bool) -> Entry | None:
-    def fits(entry: Entry) -> bool:
-        link, selector = locate(connection.link, reference(entry))
-        names = {file.name for file in link.find(selector, tensor_names=True).files or []}
-        return names.issuperset(_NEEDED)
-
+def _origin(handle: RunHandle, healthy: bool) -> Entry | None:
     needs = f"a folder with {', '.join(_NEEDED)}, which save_only_model does not write"
-    return _timeline.origin(connection, healthy, fits, needs)
+    return handle.origin(healthy, lambda entry: handle.file_names(entry).issuperset(_NEEDED), needs)
 
 
-def _fetch(connection: Connection, entry: Entry, folder: Path) -> None:
-    _download(connection, entry, folder)
+def _fetch(handle: RunHandle, entry: Entry, folder: Path) -> None:
+    _download(handle, entry, folder)
     state = json.loads((folder / STATE).read_bytes())
     if not state.get("best_model_checkpoint"):
         return
     best = folder.with_name(Path(state["best_model_checkpoint"]).name)
     if best != folder:
-        if (found := next(_timeline.history(connection, best.name), None)) is None:
+        if (found := next(handle.history(best.name), None)) is None:
             _log.warning("milepost: %s, the best before %s, has been deleted", best.name, folder.name)
         else:
-            _download(connection, found, best)
+            _download(handle, found, best)
     # It names a path in the output folder of the job that saved it.
     state["best_model_checkpoint"] = str(best)
     (folder / STATE).write_text(json.dumps(state, indent=2, sort_keys=True) + "\n")
 
 
-def _download(connection: Connection, entry: Entry, folder: Path) -> None:
-    link, selector = locate(connection.link, reference(entry))
-    fetched = loading.load_files(connection, selector, folder, keys=None, overwrite=True, link=link)
+def _download(handle: RunHandle, entry: Entry, folder: Path) -> None:
+    fetched = handle.load_files(reference(entry), folder)
     # The Trainer picks among a folder's files, and may prefer one that another job left there.
     own = {Path(file.name).parts[0] for file in fetched.files}
     if others := [path for path in folder.iterdir() if path.name not in own]:

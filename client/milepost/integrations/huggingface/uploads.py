@@ -5,14 +5,9 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from milepost._client.routes import Link
-from milepost._distributed import ranks
-from milepost._session.connection import Connection
+from milepost._integration import RunHandle, ranks
 from milepost.entry import CheckpointEntry
 from milepost.errors import InvalidRequest, RecorderError
-from milepost.integrations import _timeline
-from milepost.recorder import RemoteCheckpointRecorder
-from milepost_core.protocol.catalog import Entry
 
 STATE, OPTIMIZER = "trainer_state.json", "optimizer.pt"
 _UNFINISHED = "checkpoint-is-incomplete.txt"
@@ -27,8 +22,8 @@ def folder_of(output: Path, step: int) -> Path:
 class Uploads:
     """Those of one call of `train`. Every rank calls each method, and rank 0 sends."""
 
-    def __init__(self, recorder: RemoteCheckpointRecorder, output: Path, step: int, only_model: bool) -> None:
-        self._recorder, self._output, self._only_model = recorder, output, only_model
+    def __init__(self, handle: RunHandle, output: Path, step: int, only_model: bool) -> None:
+        self._handle, self._output, self._only_model = handle, output, only_model
         self._sent_step = step
         # Folders of an earlier job must not pass for this one's.
         self._earlier = {folder: _written(folder) for folder in output.glob("checkpoint-*")}
@@ -67,7 +62,7 @@ class Uploads:
                 (folder / f"rng_state_{rank}.pth").write_bytes(content)
         # The tag keeps it from retention, since load_best_model_at_end will want it after a resume.
         is_best = best is not None and Path(best).name == folder.name
-        save = self._recorder.record_files_async(
+        save = self._handle.recorder.record_files_async(
             folder, folder.name, step=step, metrics=self.scores.get(step), tags=[_BEST] * is_best
         )
         if is_best:
@@ -76,20 +71,16 @@ class Uploads:
     def _untag_others(self, save: Future[CheckpointEntry]) -> None:
         if save.exception() is None and not save.result().superseded:
             try:
-                _move_tag(self._recorder._link.briefly(), save.result())
+                self._handle.move_tag(save.result(), _BEST, briefly=True)
             except RecorderError as error:
                 _log.warning("milepost: an earlier checkpoint keeps the tag %s for now: %s", _BEST, error)
 
 
-def tag_best(connection: Connection, best: str | None) -> None:
+def tag_best(handle: RunHandle, best: str | None) -> None:
     """After a rewind, the tag may be on a superseded entry, and not on the one that the Trainer will want."""
-    found = next(_timeline.history(connection, Path(best).name), None) if best else None
-    if found is not None and found.run == str(connection.link.address) and _BEST not in found.tags:
-        _move_tag(connection.link, found)
-
-
-def _move_tag(link: Link, entry: Entry) -> None:
-    link.call(Entry, "PUT", f"/checkpoints/{entry.version}/tags/{_BEST}", move=True)
+    found = next(handle.history(Path(best).name), None) if best else None
+    if found is not None and found.run == handle.run.name and _BEST not in found.tags:
+        handle.move_tag(found, _BEST)
 
 
 def _written(folder: Path) -> int | None:

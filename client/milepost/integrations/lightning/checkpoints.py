@@ -9,12 +9,9 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
-from milepost._catalog import locate
-from milepost._load import driver as loading
-from milepost._state.capture.snapshot import snapshot
+from milepost._integration import RunHandle, is_storable
 from milepost.entry import reference
-from milepost.errors import CheckpointNotFound, InvalidRequest, UnsupportedRecord
-from milepost.integrations._arguments import as_recorder
+from milepost.errors import CheckpointNotFound, InvalidRequest
 from milepost.integrations.lightning.paths import Paths
 from milepost.integrations.lightning.scores import Scores
 from milepost.recorder import RemoteCheckpointRecorder
@@ -27,17 +24,32 @@ SCHEME = "milepost://"
 _SCRATCH = (".lr_find_", ".scale_batch_size_", ".temp.ckpt")
 
 
+class PluginState:
+    """What the plugin shares with the hooks that tie it to a Trainer."""
+
+    def __init__(self, handle: RunHandle) -> None:
+        self.handle, self.paths, self.scores = handle, Paths(handle), Scores()
+        # The entry last loaded for each path, and the paths that stand for rank 0's choice.
+        self.loaded: dict[str, Entry] = {}
+        self.agreed: dict[str, str] = {}
+
+    def settle(self) -> None:
+        self.handle.recorder.wait()
+        self.paths.sweep()
+
+    def source(self, path: str) -> str | None:
+        self.handle.recorder.wait()
+        if path.startswith(SCHEME):
+            return path.removeprefix(SCHEME)
+        entry = self.paths.find(path)
+        return reference(entry) if entry else None
+
+
 class MilepostCheckpointIO(CheckpointIO):
     """Saves each checkpoint as a record, in the background. `fit` returns once all are stored."""
 
     def __init__(self, run: ExperimentRun | RemoteCheckpointRecorder) -> None:
-        self._recorder = as_recorder(run)
-        self._connection = self._recorder._connection
-        self._paths = Paths(self._connection)
-        # The entry last loaded for each path, and the paths that stand for rank 0's choice.
-        self._loaded: dict[str, Entry] = {}
-        self._agreed: dict[str, str] = {}
-        self._scores = Scores()
+        self.state = PluginState(RunHandle(run))
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
@@ -47,31 +59,30 @@ class MilepostCheckpointIO(CheckpointIO):
         if _is_scratch(path):
             TorchCheckpointIO().save_checkpoint(checkpoint, path)
             return
-        metrics, path = self._scores.of(checkpoint, os.fspath(path)), os.path.abspath(path)
-        save = self._recorder.record_async(
+        metrics, path = self.state.scores.of(checkpoint, os.fspath(path)), os.path.abspath(path)
+        save = self.state.handle.recorder.record_async(
             {key: _storable(value) if _is_hparams(key) else value for key, value in checkpoint.items()},
             os.path.basename(path),
             step=checkpoint.get("global_step"),
             metrics=metrics,
-            metadata=self._paths.describe(path, resumable="optimizer_states" in checkpoint),
+            metadata=self.state.paths.describe(path, resumable="optimizer_states" in checkpoint),
         )
-        self._paths.write(path, save)
+        self.state.paths.write(path, save)
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """`path` is one that was saved to, its file name alone, or such as `milepost://project/run@12`."""
         path = os.fspath(path)
-        self._loaded.pop(path, None)
-        if not _is_scratch(path) and (source := self._source(self._agreed.get(path, path))):
+        self.state.loaded.pop(path, None)
+        if not _is_scratch(path) and (source := self.state.source(self.state.agreed.get(path, path))):
             if not isinstance(map_location, str | torch.device | None):
                 raise InvalidRequest(f"map_location must be a device, not {map_location!r}")
-            where = locate(self._connection.link, source)
-            checkpoint, self._loaded[path] = loading.load(self._connection, *where, device=map_location)
+            checkpoint, self.state.loaded[path] = self.state.handle.load(source, device=map_location)
             return dict(checkpoint)
         if not os.path.isfile(path):
             raise CheckpointNotFound(
-                f"{self._recorder.run.name} has no checkpoint that was saved as {path}, and it is not a "
+                f"{self.state.handle.run.name} has no checkpoint that was saved as {path}, and it is not a "
                 "file. To resume, pass ckpt_path=resume_path(trainer)"
             )
         location: Any = map_location or "cpu"
@@ -81,22 +92,11 @@ class MilepostCheckpointIO(CheckpointIO):
         if _is_scratch(path):
             TorchCheckpointIO().remove_checkpoint(path)
         else:
-            self._paths.remove(os.path.abspath(path))
+            self.state.paths.remove(os.path.abspath(path))
 
     def teardown(self) -> None:
         if sys.exception() is None:  # or else this would hide the error; ending the run waits then
-            self._settle()
-
-    def _settle(self) -> None:
-        self._recorder.wait()
-        self._paths.sweep()
-
-    def _source(self, path: str) -> str | None:
-        self._recorder.wait()
-        if path.startswith(SCHEME):
-            return path.removeprefix(SCHEME)
-        entry = self._paths.find(path)
-        return reference(entry) if entry else None
+            self.state.settle()
 
 
 def _is_scratch(path: str | Path) -> bool:
@@ -109,10 +109,7 @@ def _is_hparams(key: object) -> bool:
 
 def _storable(hparams: Mapping[str, Any]) -> dict[str, Any]:
     """Resuming does not read hyperparameters, so one that only pickle could save may become text."""
-    kept = dict(hparams)
-    for name, value in kept.items():
-        try:
-            snapshot(value, None)
-        except UnsupportedRecord:
-            kept[name] = wire.plain(value, name, other=repr)
-    return kept
+    return {
+        name: value if is_storable(value) else wire.plain(value, name, other=repr)
+        for name, value in hparams.items()
+    }

@@ -9,10 +9,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
-from milepost._distributed import ranks
+from milepost._integration import RunHandle, ranks
 from milepost.errors import Conflict, InvalidRequest
-from milepost.integrations import _timeline
-from milepost.integrations.lightning.checkpoints import MilepostCheckpointIO
+from milepost.integrations.lightning.checkpoints import MilepostCheckpointIO, PluginState
 from milepost.integrations.lightning.paths import Paths, details, moved
 from milepost.run import ExperimentRun
 
@@ -23,46 +22,48 @@ def callbacks(trainer: Trainer) -> list[Callback]:
     return found
 
 
-def attach(trainer: Trainer, run: ExperimentRun) -> "Hooks":
+def attach(trainer: Trainer, handle: RunHandle) -> "Hooks":
     strategy = trainer.strategy
     if isinstance(strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy):
         raise InvalidRequest(f"{type(strategy).__name__} is not supported: it bypasses a CheckpointIO")
     if getattr(strategy, "_start_method", "popen") != "popen":
         raise InvalidRequest("a strategy that spawns or forks its ranks is not supported; use strategy='ddp'")
-    io = strategy.checkpoint_io if isinstance(strategy.checkpoint_io, MilepostCheckpointIO) else None
-    if io is not None and io._connection is not run._connection:
+    plugin = (
+        strategy.checkpoint_io.state if isinstance(strategy.checkpoint_io, MilepostCheckpointIO) else None
+    )
+    if plugin is not None and plugin.handle.run is not handle.run:
         raise InvalidRequest("give MilepostLogger and MilepostCheckpointIO the same ExperimentRun object")
     hooks = next((each for each in callbacks(trainer) if isinstance(each, Hooks)), None)
     if hooks is None:
-        hooks = Hooks(run, io)
+        hooks = Hooks(handle.run, plugin)
         callbacks(trainer).insert(0, hooks)
-    if not trainer.is_global_zero and run._connection.writable:
-        _timeline.follow(run._connection)
+    if not trainer.is_global_zero:
+        handle.follow()
     return hooks
 
 
 class Hooks(Callback):
-    def __init__(self, run: ExperimentRun, io: MilepostCheckpointIO | None) -> None:
-        self._run, self._io = run, io
+    def __init__(self, run: ExperimentRun, plugin: PluginState | None) -> None:
+        self._run, self._plugin = run, plugin
         # What `resume_path` has answered in this process, until training starts.
         self.resuming = False
         self.path: str | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Each rank looked before there was a process group. Rank 0's answer counts."""
-        if self._io is None or not self.resuming:
+        if self._plugin is None or not self.resuming:
             return
         first, *others = ranks.together(lambda: self.path)
         if any((other is None) != (first is None) for other in others):
             raise Conflict("the run's first checkpoint arrived while the ranks were looking; start again")
         if self.path and first:
-            self._io._agreed[self.path] = first
+            self._plugin.agreed[self.path] = first
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """ModelCheckpoint forgets its top k when its folder has changed, so move them to the new one."""
-        if self._io is None or (entry := self._io._loaded.get(str(trainer.ckpt_path))) is None:
+        if self._plugin is None or (entry := self._plugin.loaded.get(str(trainer.ckpt_path))) is None:
             return
         moves = list(details(entry).get("moves", []))
         for saver in _savers(trainer):
@@ -72,44 +73,44 @@ class Hooks(Callback):
                 state |= _relocated(state, str(old), str(new))
                 moves.append([os.path.abspath(old), os.path.abspath(new)])
         # An older checkpoint, loaded to be tested, knows of fewer moves than the job has made.
-        if trainer.state.fn == TrainerFn.FITTING or len(moves) > len(self._io._paths.moves):
-            self._io._paths.moves = moves
+        if trainer.state.fn == TrainerFn.FITTING or len(moves) > len(self._plugin.paths.moves):
+            self._plugin.paths.moves = moves
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The first hook after everything is restored, and one that `test` never calls."""
-        if (io := self._io) is None or vars(trainer)["fast_dev_run"]:
+        if (plugin := self._plugin) is None or vars(trainer)["fast_dev_run"]:
             return
-        loaded = io._loaded.pop(str(trainer.ckpt_path), None)
+        loaded = plugin.loaded.pop(str(trainer.ckpt_path), None)
         if self.resuming and self.path and trainer.ckpt_path is None:
             raise InvalidRequest(
                 f"{self._run.name} goes on from {self.path}, but fit begins anew; "
                 "pass ckpt_path=resume_path(trainer)"
             )
         if loaded or (self.resuming and self.path is None):
-            _timeline.go_on_from(io._connection, loaded)
+            plugin.handle.go_on_from(loaded)
         self.resuming = False
         if trainer.is_global_zero:
-            io._paths.survey()
+            plugin.paths.survey()
         for saver in _savers(trainer):
             # There is no file to link to, and a second save of the same tensors stores none of them.
             saver.save_last = saver.save_last and True
             # It asks the disk whether a name is free, and would write a worse model over a better one.
-            vars(saver)["file_exists"] = functools.partial(_exists, io._paths)
+            vars(saver)["file_exists"] = functools.partial(_exists, plugin.paths)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self._io is not None:
-            self._io._scores.begin_batch(trainer.callback_metrics)
+        if self._plugin is not None:
+            self._plugin.scores.begin_batch(trainer.callback_metrics)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self._io is not None:
-            self._io._scores.step = trainer.global_step
+        if self._plugin is not None:
+            self._plugin.scores.step = trainer.global_step
         if trainer.strategy.reduce_boolean_decision(self._run.cancelled, all=False):
             trainer.should_stop = True
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Only after success. The plugin cannot tell that from failure, if `fit` is in an `except` block."""
-        if self._io is not None:
-            self._io._settle()
+        if self._plugin is not None:
+            self._plugin.settle()
 
 
 def _savers(trainer: Trainer) -> list[ModelCheckpoint]:

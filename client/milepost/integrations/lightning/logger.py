@@ -4,11 +4,12 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from milepost.integrations._arguments import as_recorder, numbers
+from milepost._integration import RunHandle
+from milepost.integrations._arguments import numbers
 from milepost.integrations.lightning import hooks
 from milepost.integrations.lightning.steps import Steps
 from milepost.recorder import RemoteCheckpointRecorder
@@ -19,16 +20,17 @@ class MilepostLogger(Logger):
     """Sends what is logged, and a StepRecord for each optimizer step. It leaves the run open."""
 
     def __init__(self, run: ExperimentRun | RemoteCheckpointRecorder) -> None:
-        self._run = as_recorder(run).run
-        self._trainer: Trainer | None = None
+        self.handle = RunHandle(run)
+        self._run = self.handle.run
+        self.trainer: Trainer | None = None
 
     @property
     def name(self) -> str:
-        return self._run._link.address.project
+        return self.handle.address.project
 
     @property
     def version(self) -> str:
-        return self._run._link.address.run
+        return self.handle.address.run
 
     @property
     def experiment(self) -> ExperimentRun:
@@ -41,16 +43,20 @@ class MilepostLogger(Logger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         # Lightning's count for loggers is not that of its checkpoints, by which a resume cuts the history.
-        step = self._trainer.global_step if self._trainer else step
+        step = self.trainer.global_step if self.trainer else step
         self._run.log_metrics(step or 0, numbers(metrics))
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
         """The one call in which Lightning shows a logger the model, and so the trainer."""
-        if isinstance(model, LightningModule) and model._trainer is not None:
-            self._attach(model.trainer)
+        try:
+            trainer = model.trainer
+        except (AttributeError, RuntimeError):  # it is no LightningModule, or no Trainer has it
+            return
+        attach(self, trainer)
 
-    def _attach(self, trainer: Trainer) -> None:
-        hooks.attach(trainer, self._run)
-        self._trainer = trainer
-        if not any(isinstance(each, Steps) for each in hooks.callbacks(trainer)):
-            hooks.callbacks(trainer).insert(0, Steps(self._run))  # a step is logged before it is saved
+
+def attach(logger: MilepostLogger, trainer: Trainer) -> None:
+    hooks.attach(trainer, logger.handle)
+    logger.trainer = trainer
+    if not any(isinstance(each, Steps) for each in hooks.callbacks(trainer)):
+        hooks.callbacks(trainer).insert(0, Steps(logger.experiment))  # a step is logged before it is saved

@@ -8,9 +8,8 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-from milepost._session.connection import Connection
+from milepost._integration import RunHandle
 from milepost.errors import Conflict, NotFound, RecorderError, ServiceUnavailable
-from milepost.integrations import _timeline
 from milepost_core.protocol.catalog import Entry
 
 _log = logging.getLogger("milepost")
@@ -37,8 +36,8 @@ def _in_history(save: Future[Any]) -> bool:
 class Paths:
     """An entry is named after its file, and its metadata has the whole path, since two folders may clash."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, handle: RunHandle) -> None:
+        self._handle = handle
         # Each old and new checkpoint folder, in order, for a job that has resumed in other folders.
         self.moves: list[list[str]] = []
         # The paths that would be files by now.
@@ -51,20 +50,19 @@ class Paths:
         self._deleting = threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Paths, (self._connection,), {"moves": self.moves, "taken": self.taken}
+        return Paths, (self._handle,), {"moves": self.moves, "taken": self.taken}
 
     def describe(self, path: str, resumable: bool) -> dict[str, Any]:
         return {"lightning": {"path": path, "resumable": resumable, "moves": self.moves}}
 
     def find(self, path: str) -> Entry | None:
         """A bare file name means the newest of that name, in any folder."""
-        named = _timeline.history(self._connection, os.path.basename(path))
+        named = self._handle.history(os.path.basename(path))
         bare, whole = not os.path.dirname(path), os.path.abspath(path)
         return next((entry for entry in named if bare or self._place(entry) == whole), None)
 
     def survey(self) -> None:
-        link = self._connection.link
-        entries = list(link.api.pages(Entry, f"{link.path}/checkpoints"))
+        entries = self._handle.entries()
         self.taken |= {self._place(entry) for entry in entries}
         self._resume_point = max((each.version for each in entries if is_resumable(each)), default=None)
 
@@ -95,7 +93,7 @@ class Paths:
             self.sweep(training=True)
 
     def sweep(self, training: bool = False) -> None:
-        """Nothing goes until the save that took its place is in the history, and a restart would keep it."""
+        """Delete a path once the save that replaced it is in the history, and would survive a restart."""
         with self._deleting:
             while self._doomed:
                 path, save, spare_save = self._doomed[0]
@@ -111,13 +109,12 @@ class Paths:
                 self._doomed.popleft()
 
     def _delete(self, path: str, last_version: int | None, briefly: bool) -> None:
-        link = self._connection.link.briefly() if briefly else self._connection.link
         try:
-            for entry in list(link.api.pages(Entry, f"{link.path}/checkpoints", name=os.path.basename(path))):
+            for entry in self._handle.entries(os.path.basename(path), briefly):
                 if self._place(entry) == path and (last_version is None or entry.version <= last_version):
                     # A tag or a fork keeps it, or retention came first.
                     with contextlib.suppress(Conflict, NotFound):
-                        link.api.delete(f"{link.path}/checkpoints/{entry.version}")
+                        self._handle.delete(entry, briefly)
         except ServiceUnavailable:
             raise
         except RecorderError as error:

@@ -4,27 +4,32 @@ from lightning.pytorch import Trainer
 
 from milepost.entry import reference
 from milepost.errors import InvalidRequest
-from milepost.integrations import _timeline
 from milepost.integrations.lightning import hooks
 from milepost.integrations.lightning.checkpoints import SCHEME, MilepostCheckpointIO
-from milepost.integrations.lightning.logger import MilepostLogger
+from milepost.integrations.lightning.logger import MilepostLogger, attach
 from milepost.integrations.lightning.paths import is_resumable
 
 
 def resume_path(trainer: Trainer, *, healthy: bool = False) -> str | None:
     """The `ckpt_path` for `trainer.fit`: the newest whole checkpoint, else the fork's parent.
 
+        trainer.fit(model, ckpt_path=resume_path(trainer))
+
     Returns None only when the run has no checkpoint at all. The attempt starts once `fit` has loaded it.
+    With `healthy`, it goes back to the last healthy checkpoint.
+
+    Raises:
+        InvalidRequest: The trainer has no `MilepostCheckpointIO`.
+        DeserializeError: The run has checkpoints, but none that training can go on from.
     """
     io = trainer.strategy.checkpoint_io
     if not isinstance(io, MilepostCheckpointIO):
         raise InvalidRequest("resume_path needs Trainer(plugins=[MilepostCheckpointIO(run)])")
-    attached = hooks.attach(trainer, io._recorder.run)
+    attached = hooks.attach(trainer, io.state.handle)
     for logger in trainer.loggers:
         if isinstance(logger, MilepostLogger):
-            logger._attach(trainer)
-    entry = _timeline.origin(
-        io._connection,
+            attach(logger, trainer)
+    entry = io.state.handle.origin(
         healthy,
         is_resumable,
         "a checkpoint from MilepostCheckpointIO that holds more than the weights",

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from milepost._telemetry.steps import StepRecord
+from milepost import StepRecord
 from milepost.integrations._clipping import clipped_norm
 from milepost.run import ExperimentRun
 

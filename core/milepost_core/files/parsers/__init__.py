@@ -1,6 +1,7 @@
 """Finds the tensors in a file of a known format. Nothing in the file is trusted, and none of it is run."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -8,21 +9,21 @@ from milepost_core.files.contents import UNKNOWN, Contents
 from milepost_core.files.parsers import archive, npy, safetensors
 from milepost_core.files.parsers.burn import pack, record
 from milepost_core.files.parsers.pytorch import torch_zip
-from milepost_core.files.parsers.regions import Region, Spill
 from milepost_core.files.parsers.safetensors_writer import safetensors_header
+from milepost_core.files.parsers.spill import Spill
 from milepost_core.files.parsers.table import Table
 from milepost_core.files.source import Malformed, Source
 
 __all__ = ["inspect", "safetensors_header"]
 
-_Parser: TypeAlias = Callable[[Region, Spill], Contents]
+_Parser: TypeAlias = Callable[[Source, Spill], Contents]
 
 _HEAD_BYTES = 256
 
 
 def inspect(source: Source, name: str, scratch: contextlib.ExitStack) -> Contents:
     """What a file holds, or a note on why that is unknown. Its tensors can be read until `scratch` closes."""
-    file = Region(source, 0)
+    file = dataclasses.replace(source, offset=0)
     head = file.head(_HEAD_BYTES)
     if torch_zip.is_legacy(head):
         return Contents(
@@ -42,7 +43,7 @@ def inspect(source: Source, name: str, scratch: contextlib.ExitStack) -> Content
         )
 
 
-def _recognise(file: Region, head: bytes, name: str) -> tuple[str, _Parser] | None:
+def _recognise(file: Source, head: bytes, name: str) -> tuple[str, _Parser] | None:
     # First, since its header's length can spell another format's magic number.
     if safetensors.matches(head):
         return "safetensors", safetensors.parse
@@ -65,7 +66,7 @@ def _recognise(file: Region, head: bytes, name: str) -> tuple[str, _Parser] | No
     return None
 
 
-def _parse_zip(file: Region, spill: Spill) -> Contents:
+def _parse_zip(file: Source, spill: Spill) -> Contents:
     opened = archive.Archive(file, spill)
     if (folder := torch_zip.folder_of(opened)) is not None:
         return torch_zip.parse(opened, folder, Table(file.size))

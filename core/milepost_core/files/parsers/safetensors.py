@@ -17,7 +17,7 @@ from milepost_core.files.parsers.limits import (
     checked_count,
     checked_shape,
 )
-from milepost_core.files.parsers.regions import Region, Spill
+from milepost_core.files.parsers.spill import Spill
 from milepost_core.files.parsers.table import Table, dict_node, note_on, raw_bytes, whole
 from milepost_core.files.source import Malformed, Source
 from milepost_core.format import dtypes, tree
@@ -35,11 +35,11 @@ def matches(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
 
 
-def parse(file: Region, spill: Spill) -> Contents:
+def parse(file: Source, spill: Spill) -> Contents:
     length = int.from_bytes(file.head(8), "little")
     if length > written.MAX_BYTES:
         raise Malformed("its header is too large")
-    header = _header(file.source.read(8, length))
+    header = _header(file.read(8, length))
     data = file.part(8 + length, file.size - 8 - length)
     metadata = header.pop(written.METADATA, None)
     table, nodes, untyped = Table(file.size), {}, []
@@ -71,7 +71,7 @@ def _header(text: bytes) -> dict[str, Any]:
     return header
 
 
-def _typed(region: Region, code: str, shape: tuple[int, ...]) -> Found | None:
+def _typed(region: Source, code: str, shape: tuple[int, ...]) -> Found | None:
     if code == "F4" and shape and shape[-1] % 2 == 0:
         return whole(region, "float4_e2m1fn_x2", (*shape[:-1], shape[-1] // 2))
     return whole(region, _DTYPES[code], shape) if code in _DTYPES else None
@@ -100,7 +100,7 @@ def _record(encoded: Any, present: dict[str, Found]) -> Contents:
         elif not _same_bytes(tensors[index], found):
             raise Malformed(_STALE)
     # A place that no node names has no bytes in the file, but the later places must not move.
-    unused = raw_bytes(Region.of_bytes(b""))
+    unused = raw_bytes(Source.of_bytes(b""))
     return Contents(
         _FORMAT, root, [tensors.get(index, unused) for index in range(max(tensors, default=-1) + 1)]
     )
@@ -134,5 +134,5 @@ def _unpacked(data: bytes) -> Any:
 
 
 def _same_bytes(first: Found, second: Found) -> bool:
-    ours, theirs = (Region(Source(each.nbytes, each.read), None).blocks() for each in (first, second))
+    ours, theirs = (Source(each.nbytes, each.read).blocks() for each in (first, second))
     return all(one == other for one, other in zip(ours, theirs, strict=True))

@@ -5,8 +5,7 @@ from typing import Any
 
 from milepost_core.files.contents import Contents, Found
 from milepost_core.files.parsers.limits import MAX_TENSORS, Allowance, check_tree, checked_shape
-from milepost_core.files.parsers.regions import Region
-from milepost_core.files.source import Malformed
+from milepost_core.files.source import Malformed, Source
 from milepost_core.format.tree import BLOB, MAX_INLINE_BYTES, TENSOR, Item, Node
 
 
@@ -20,7 +19,7 @@ class Table:
     def add(self, found: Found, framework: str = "numpy", **detail: Any) -> Node:
         return Node(TENSOR, {"index": self._append(found), "framework": framework, **detail})
 
-    def byte_string(self, region: Region, form: str = "bytes") -> Item:
+    def byte_string(self, region: Source, form: str = "bytes") -> Item:
         if region.size > MAX_INLINE_BYTES:
             return Node(BLOB, {"index": self._append(raw_bytes(region)), "type": form})
         self.text.spend(region.size)
@@ -51,15 +50,15 @@ class Table:
         return len(self.tensors) - 1
 
 
-def whole(region: Region, dtype: str, shape: Any) -> Found:
+def whole(region: Source, dtype: str, shape: Any) -> Found:
     """The tensor whose bytes are exactly this region."""
-    found = Found(dtype, checked_shape(shape), region.source.read_into, region.offset)
+    found = Found(dtype, checked_shape(shape), region.read_into, region.offset)
     if found.nbytes != region.size:
         raise Malformed("a tensor's bytes do not match its shape")
     return found
 
 
-def raw_bytes(region: Region) -> Found:
+def raw_bytes(region: Source) -> Found:
     return whole(region, "uint8", (region.size,))
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+import operator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from milepost_core.files.contents import Found
 from milepost_core.files.parsers.limits import Allowance
-from milepost_core.files.parsers.regions import Region
 from milepost_core.files.parsers.table import whole
 from milepost_core.files.source import Malformed, Source
 from milepost_core.format import dtypes
+from milepost_core.format.boxes import spanning
 
 _WINDOW_BYTES = 4 << 20
 # Reading across a gap of this size costs about as much as one more read.
@@ -27,7 +27,7 @@ Axes: TypeAlias = list[tuple[int, int]]
 
 
 def strided(
-    region: Region, dtype: str, shape: tuple[int, ...], start: int, strides: tuple[int, ...], work: Allowance
+    region: Source, dtype: str, shape: tuple[int, ...], start: int, strides: tuple[int, ...], work: Allowance
 ) -> Found:
     """A view of a region, with `start` and `strides` in elements."""
     width = dtypes.itemsize(dtype)
@@ -42,29 +42,17 @@ def strided(
     tile = _tile(axes, width)
     reads = math.prod(-(-length // part) for (length, _), (part, _) in zip(axes, tile, strict=True))
     work.spend(reads * max(_extent(tile, width), _GAP_BYTES) // _SKIM_DISCOUNT)
+    lengths, steps = zip(*axes, strict=True)
 
     def read(offset: int, out: memoryview) -> None:
-        elements = np.frombuffer(out, _bits(width))
+        elements = np.frombuffer(out, dtypes.bits_dtype(width))
         first, done = offset // width, 0
-        for at, box in _boxes(axes, first, first + len(elements), 0):
-            lengths = [length for length, _ in box]
-            count = math.prod(lengths)
-            _gather(region.source, at, box, elements[done : done + count].reshape(lengths))
-            done += count
+        for box in spanning(lengths, first, first + len(elements)):
+            at, part = sum(map(operator.mul, box.offset, steps)), elements[done : done + box.size]
+            _gather(region, at, list(zip(box.shape, steps, strict=True)), part.reshape(box.shape))
+            done += box.size
 
     return Found(dtype, shape, read, None)
-
-
-def byte_swapped(found: Found) -> Found:
-    width = dtypes.swap_width(found.dtype)
-    if width == 1:
-        return found
-
-    def read(offset: int, out: memoryview) -> None:
-        found.read(offset, out)
-        np.frombuffer(out, _bits(width)).byteswap(inplace=True)
-
-    return dataclasses.replace(found, read=read, offset=None)
 
 
 def negated(found: Found, *, imaginary_only: bool = False) -> Found:
@@ -76,7 +64,7 @@ def negated(found: Found, *, imaginary_only: bool = False) -> Found:
 
     def read(offset: int, out: memoryview) -> None:
         found.read(offset, out)
-        numbers = np.frombuffer(out, _bits(width))
+        numbers = np.frombuffer(out, dtypes.bits_dtype(width))
         if is_integer:
             np.negative(numbers, out=numbers)
         else:
@@ -84,10 +72,6 @@ def negated(found: Found, *, imaginary_only: bool = False) -> Found:
             chosen ^= numbers.dtype.type(1 << (8 * width - 1))
 
     return dataclasses.replace(found, read=read, offset=None)
-
-
-def _bits(width: int) -> str:
-    return f"<u{width}" if width in (1, 2, 4, 8) else f"V{width}"
 
 
 def _merged(axes: Axes) -> Axes:
@@ -117,21 +101,6 @@ def _tile(axes: Axes, width: int) -> Axes:
         tile[index] = (length, stride)
         extent += (length - 1) * stride
     return tile
-
-
-def _boxes(axes: Axes, first: int, last: int, at: int) -> Iterator[tuple[int, Axes]]:
-    """Boxes that make up the elements from `first` to `last` in C order, each with its first byte."""
-    stride, inner = axes[0][1], axes[1:]
-    row = math.prod(length for length, _ in inner)
-    while first < last:
-        index, within = divmod(first, row)
-        if within or last - first < row:
-            count = min(row - within, last - first)
-            yield from _boxes(inner, within, within + count, at + index * stride)
-        else:
-            count = (last - first) // row * row
-            yield at + index * stride, [(count // row, stride), *inner]
-        first += count
 
 
 def _gather(source: Source, at: int, box: Axes, out: NDArray[Any]) -> None:

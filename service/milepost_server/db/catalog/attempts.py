@@ -7,10 +7,11 @@ import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import Attempt, NewAttempt, Notice, Page, Selector
 from milepost_core.protocol.fields import MAX_INT
-from milepost_server.db import journal, tables
+from milepost_server.db import tables
 from milepost_server.db.catalog import entries, runs
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
+from milepost_server.db.journal import notes
 from milepost_server.db.paging import batches, page
 from milepost_server.db.tables import attempts
 from milepost_server.db.telemetry import series
@@ -28,7 +29,7 @@ def start(sql: sa.Connection, run: RunKey, wanted: NewAttempt) -> Attempt:
         sql.execute(
             sa.update(tables.entries).filter_by(id=entry.id).values(overtaken=False, superseded_at=None)
         )
-        journal.note_entries(sql, run.id, [entry.id] if entry.overtaken else [])
+        notes.note_entries(sql, run.id, [entry.id] if entry.overtaken else [])
         values |= {
             "from_attempt": entry.attempt,
             "from_version": entry.version,
@@ -64,7 +65,7 @@ def give_back(sql: sa.Connection, run: RunKey, number: int) -> None:
     table = tables.entries
     added = sa.update(table).filter_by(run_id=run.id, superseded_at=None).where(table.c.attempt > number)
     for ids in batches(sql.scalars(added.values(attempt=number).returning(table.c.id)).all()):
-        journal.note_entries(sql, run.id, ids)
+        notes.note_entries(sql, run.id, ids)
     series.move_later_attempts(sql, run, number)
     later = sa.update(attempts).filter_by(run_id=run.id, returned_to=None).where(attempts.c.number > number)
     sql.execute(later.values(returned_to=number))

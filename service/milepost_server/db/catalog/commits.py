@@ -7,17 +7,18 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from milepost_core.format.journal import Subject
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import VISITOR, Entry, Kind, Notice
 from milepost_core.protocol.errors import Conflict, InvalidRequest
 from milepost_core.protocol.uploads import Commit
-from milepost_server.db import journal, tables
+from milepost_server.db import tables
 from milepost_server.db.catalog import entries, holders, runs
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import uploads
 from milepost_server.db.chunks.uploads import UploadKey
 from milepost_server.db.database import Database
-from milepost_server.db.journal import Subject
+from milepost_server.db.journal import notes
 from milepost_server.db.telemetry import series
 
 _RECEIPT = sa.select(tables.receipts).filter_by(
@@ -102,7 +103,7 @@ def commit(
         runs.update(sql, run, last_version=row.version, retention_due_at=now if is_due else None)
         keep_receipt(sql, upload, entry)
         subject = Subject(run.project.uid, state.uid, row.version)
-        journal.note_commit(sql, subject, row, entry.tags, upload.request_id, upload.fingerprint)
+        notes.note_commit(sql, subject, row, entry.tags, upload.request_id, upload.fingerprint)
         return dataclasses.replace(entry, warnings=warnings), is_due
 
 

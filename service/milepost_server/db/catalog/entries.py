@@ -13,11 +13,11 @@ from milepost_core.protocol.catalog import Entry, Mode, Page, Selector
 from milepost_core.protocol.errors import CheckpointNotFound, InvalidRequest, TooLarge
 from milepost_core.protocol.fields import MAX_TAGS
 from milepost_core.protocol.guards import Guards
-from milepost_server.db import journal
 from milepost_server.db.catalog import health, runs, scores
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import objects, uploads
 from milepost_server.db.database import Database, insert_new
+from milepost_server.db.journal import notes
 from milepost_server.db.paging import page
 from milepost_server.db.tables import entries, tags
 from milepost_server.db.tables import uploads as uploads_table
@@ -43,7 +43,7 @@ def _pick(sql: sa.Connection, run: RunKey, selector: Selector) -> tuple[Any, dic
     if found := first(query.where(*_in_history(selector))):
         return found
     superseded = first(query)
-    # A tag is a promise to whoever loads by it, and a rewind must not break that.
+    # A program that loads by a tag must keep working after a rewind.
     if superseded and selector.tag is not None:
         return superseded
 
@@ -134,7 +134,7 @@ def tag(database: Database, run: RunKey, version: int, name: str, move: bool) ->
         (entry,) = describe(sql, run, [found])
         if len(entry.tags) > MAX_TAGS:
             raise TooLarge(f"{run}@{version} has {MAX_TAGS} tags, which is all that it may have")
-        journal.note_entries(sql, run.id, changed)
+        notes.note_entries(sql, run.id, changed)
         return entry
 
 
@@ -143,7 +143,7 @@ def untag(database: Database, run: RunKey, version: int, name: str) -> Entry:
         found = find(sql, run, Selector(version=version))
         sql.execute(sa.delete(tags).filter_by(entry_id=found.id, tag=name))
         runs.update(sql, run, retention_due_at=time.time())
-        journal.note_entries(sql, run.id, [found.id])
+        notes.note_entries(sql, run.id, [found.id])
         return describe(sql, run, [found])[0]
 
 
@@ -169,11 +169,11 @@ def _guards(sql: sa.Connection, run: RunKey, row: Any) -> Guards:
 def remove(sql: sa.Connection, run_id: int, ids: Collection[int]) -> None:
     """Delete entries. Their chunks stay for as long as anything else needs them."""
     if ids:
-        journal.note_removal(sql, run_id, erase(sql, ids))
+        notes.note_removal(sql, run_id, erase(sql, ids))
 
 
 def erase(sql: sa.Connection, ids: Collection[int]) -> Sequence[int]:
-    """`remove`, with no word to the store. Returns their versions."""
+    """As `remove`, but with no journal entry. Returns their versions."""
     uploads.release(sql, uploads_table.c.entry_id.in_(ids))
     return sql.scalars(sa.delete(entries).where(entries.c.id.in_(ids)).returning(entries.c.version)).all()
 

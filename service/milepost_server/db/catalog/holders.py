@@ -6,15 +6,23 @@ from collections.abc import Callable, Iterator
 
 import sqlalchemy as sa
 
-from milepost_core.protocol.catalog import Attempt, Heartbeat, NewAttempt, Pulse, RunChange, RunSettings
+from milepost_core.protocol.catalog import (
+    Attempt,
+    Heartbeat,
+    HeartbeatReply,
+    NewAttempt,
+    RunChange,
+    RunSettings,
+)
 from milepost_core.protocol.errors import Conflict, InvalidRequest, RunNotFound
 from milepost_core.protocol.references import Address
-from milepost_server.db import journal, tables
+from milepost_server.db import tables
 from milepost_server.db.catalog import attempts, runs
 from milepost_server.db.catalog.holding import Holding, Writer
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
+from milepost_server.db.journal import notes
 
 Rule = Callable[[Holding, Writer], None]
 
@@ -33,7 +41,7 @@ def editing(
     if holding.columns() != columns:
         runs.update(sql, run, **holding.columns())
     if holding.essence() != essence:
-        journal.note_run(sql, run.id)
+        notes.note_run(sql, run.id)
 
 
 def apply(
@@ -76,7 +84,7 @@ def open_run(
             was = f"a fork of {parent}" if parent else "not a fork"
             raise Conflict(f"{run} exists and is {was}; give the fork of {settings.parent} a new name")
         if runs.configure(sql, run, settings) or created:
-            journal.note_run(sql, run.id)
+            notes.note_run(sql, run.id)
         with editing(sql, run, None, lease_secs) as (holding, writer):
             holding.open(writer)
     return run, created
@@ -95,20 +103,20 @@ def ensure_run(
 def change(database: Database, run: RunKey, wanted: RunChange, lease_secs: float) -> None:
     with database.locked(run.project.id) as sql:
         if runs.configure(sql, run, wanted):
-            journal.note_run(sql, run.id)
+            notes.note_run(sql, run.id)
         if wanted.state:
             with editing(sql, run, wanted.attempt, lease_secs) as (holding, writer):
                 holding.end(writer, wanted.state, wanted.reason)
 
 
-def heartbeat(database: Database, run: RunKey, beat: Heartbeat, lease_secs: float) -> Pulse:
+def heartbeat(database: Database, run: RunKey, beat: Heartbeat, lease_secs: float) -> HeartbeatReply:
     def rule(holding: Holding, writer: Writer) -> None:
         holding.beat(writer, beat.leads)
         if beat.about_to_resume:
             holding.prepare_resume(writer)
 
     holding, writer = apply(database, run, beat.attempt, lease_secs, rule)
-    return Pulse(
+    return HeartbeatReply(
         holding.holder.state,
         holding.attempt,
         holding.heartbeat_secs,

@@ -8,7 +8,7 @@ from typing import Any
 from milepost_core.protocol.catalog import VISITOR, Ending, RunState, Standing
 
 _HEARTBEAT_SECS = 5
-# A client checks once a second whether its heartbeat is due, and the request takes some time too.
+# A heartbeat may come this late, from a busy client or over a slow link.
 _HEARTBEAT_DELAY_SECS = 2
 _REWOUND = "the run was rewound while the job was running"
 
@@ -73,7 +73,7 @@ class Holding:
         }
 
     def essence(self) -> object:
-        """All but the heartbeats. A change in this is worth a record in the bucket."""
+        """All but the heartbeats. A change in this is worth a journal entry."""
         holds = (self.holder, *self.displaced)
         return self.attempt, [dataclasses.replace(hold, heartbeat_at=0) for hold in holds]
 

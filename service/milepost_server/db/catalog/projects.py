@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import Page, Project
 from milepost_core.protocol.errors import NotFound, TooLarge
-from milepost_server.db import journal
 from milepost_server.db.database import Database, insert_new
+from milepost_server.db.journal import notes
 from milepost_server.db.paging import page
 from milepost_server.db.tables import projects
 
@@ -46,7 +46,7 @@ def ensure(database: Database, name: str) -> ProjectKey:
         with database.write() as sql:
             fresh = {"uid": secrets.token_hex(8), "name": name, "created_at": time.time(), "used_bytes": 0}
             if made := sql.scalar(insert_new(sql, projects).values(fresh).returning(projects.c.id)):
-                journal.note_project(sql, made)
+                notes.note_project(sql, made)
         return find(database, name)
 
 
@@ -78,4 +78,4 @@ def charge(sql: sa.Connection, project: ProjectKey, size: int, refusing: bool = 
 def set_quota(database: Database, project: ProjectKey, quota_bytes: int | None) -> None:
     with database.locked(project.id) as sql:
         sql.execute(sa.update(projects).filter_by(id=project.id).values(quota_bytes=quota_bytes))
-        journal.note_project(sql, project.id)
+        notes.note_project(sql, project.id)

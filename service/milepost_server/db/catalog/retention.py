@@ -30,7 +30,7 @@ def prune(database: Database, run: RunKey, wanted: Prune) -> list[Verdict]:
             metric = rules.metric if wanted.retention and rules.keep_best else None
             if metric and not (scores.saved(sql, run, metric) or scores.logged(sql, run, metric)):
                 raise InvalidRequest(scores.explain_absence(sql, run, metric))
-            # A rise takes some steps to prove itself, and by then the way back must still be there.
+            # A divergence takes some steps to confirm, and the last healthy checkpoint must outlast them.
             diverged_step = None if rules.keeps_everything() else health.diverged_at(sql, run, suspected=True)
             if wanted.dry_run:
                 return _judge(sql, run, rules, diverged_step, is_locked=False)[0]

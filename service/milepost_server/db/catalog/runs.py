@@ -14,9 +14,9 @@ from milepost_core.protocol.errors import Conflict, RunNotFound
 from milepost_core.protocol.fields import MAX_INT
 from milepost_core.protocol.guards import Guards
 from milepost_core.protocol.references import Address
-from milepost_server.db import journal
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.database import Database
+from milepost_server.db.journal import notes
 from milepost_server.db.paging import page
 from milepost_server.db.tables import attempts, projects, runs, tags
 
@@ -125,7 +125,7 @@ def configure(sql: sa.Connection, run: RunKey, wanted: RunSettings | RunChange) 
     if wanted.retention is not None:
         values["retention"] = wanted.retention
         update(sql, run, retention_due_at=time.time())
-    # Every rank of a job opens its run with the same settings, and one record of them is enough.
+    # Every rank of a job opens its run with the same settings, and one journal entry is enough.
     is_news = any(wire.dumps(value) != wire.dumps(getattr(found, name)) for name, value in values.items())
     if is_news:
         update(sql, run, **values)
@@ -139,7 +139,7 @@ def delete(database: Database, run: RunKey, force: bool) -> None:
             forks = [name for names in waiting_forks(sql, run).values() for name in names]
             Guards(list(tagged), forks).check(str(run))
         update(sql, run, name=None, retention_due_at=None, contested=None)
-        journal.note_run(sql, run.id)
+        notes.note_run(sql, run.id)
 
 
 def describe(database: Database, run: RunKey, lease_secs: float) -> Run:

@@ -7,8 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from milepost_core.protocol import wire
-from milepost_server.db import journal
 from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.journal import notes
 from milepost_server.db.paging import batches
 from milepost_server.db.tables import entries, scores
 from milepost_server.db.telemetry import series
@@ -55,7 +55,7 @@ def logged(sql: sa.Connection, run: RunKey, metric: str, keep: bool = False) -> 
                 )
     for batch in batches(changed if keep else []):
         sql.execute(sa.update(entries).where(entries.c.id == sa.bindparam("entry")), batch)
-        journal.note_entries(sql, run.id, [each["entry"] for each in batch])
+        notes.note_entries(sql, run.id, [each["entry"] for each in batch])
     return {entry_id: value for entry_id, value in values.items() if not math.isnan(value)}
 
 

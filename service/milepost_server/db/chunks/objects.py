@@ -1,7 +1,7 @@
 """Stored objects: which one stands for a digest, and whether it can be read."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from milepost_server.db.catalog import projects
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.database import Database
+from milepost_server.db.paging import pages
 from milepost_server.db.tables import holds, objects, uploads
 
 
@@ -35,6 +36,12 @@ def chosen(sql: sa.Connection, project: ProjectKey, digests: Iterable[str]) -> d
 def locate(database: Database, project: ProjectKey, digests: Iterable[str]) -> dict[str, StoredObject]:
     with database.read() as sql:
         return chosen(sql, project, digests)
+
+
+def every_chosen(database: Database, project: ProjectKey) -> Iterator[Sequence[Any]]:
+    """Their rows, a page at a time."""
+    mine = sa.select(objects).where(objects.c.project_id == project.id, objects.c.chosen.is_not(None))
+    return pages(database, mine, objects.c.digest)
 
 
 def can_be_base(found: dict[str, StoredObject], digest: str) -> bool:
@@ -66,7 +73,7 @@ def release(sql: sa.Connection, project: ProjectKey, digests: Collection[str]) -
 
 
 def condemn(sql: sa.Connection, project: ProjectKey, ids: Collection[int], grace_secs: float) -> None:
-    """Mark objects for deletion, once nothing signed can write them again. There is no way back."""
+    """Mark objects for deletion, once nothing signed can write them again. Marking is final."""
     if not ids:
         return
     now = time.time()

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from milepost_core.protocol.errors import Conflict
-from milepost_core.protocol.uploads import Holdings, NewObject, Offer
+from milepost_core.protocol.uploads import NewObject, Offer, OfferReply
 from milepost_server.db import paging
 from milepost_server.db.catalog import projects, runs
 from milepost_server.db.catalog.runs import RunKey
@@ -92,14 +92,14 @@ def abort(database: Database, upload: UploadKey) -> None:
             release(sql, uploads.c.id == found.id)
 
 
-def offer(database: Database, upload: UploadKey, offered: Offer) -> Holdings:
+def offer(database: Database, upload: UploadKey, offered: Offer) -> OfferReply:
     """Pin every offered digest, stored or not: whichever object comes to stand for it is then safe."""
     project = upload.run.project
     with database.locked(project.id) as sql:
         pin(sql, open_row(sql, upload), offered.digests)
         found = objects.chosen(sql, project, offered.digests + offered.bases)
     present = {digest: found[digest].base for digest in offered.digests if objects.is_readable(found, digest)}
-    return Holdings(
+    return OfferReply(
         missing=[digest for digest in offered.digests if digest not in present],
         differences={digest: base for digest, base in present.items() if base},
         bases=[digest for digest in offered.bases if objects.can_be_base(found, digest)],

@@ -72,7 +72,7 @@ def of_runs(database: Database, project: ProjectKey, lease_secs: float) -> list[
 
 
 def stored_bytes(database: Database, project: ProjectKey) -> dict[str, int]:
-    """What `catalog.stats` counts for one run, for each by name. It reads every hold, so it comes apart."""
+    """What each run stores, by name. This reads every hold, so it is a request of its own."""
     named = (
         sa.select(entries.c.run_id, holds.c.digest)
         .join_from(entries, uploads, uploads.c.entry_id == entries.c.id)

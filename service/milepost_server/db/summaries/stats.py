@@ -1,12 +1,14 @@
 """How much a run or a project holds."""
 
+from typing import Any
+
 import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import ProjectStats, Stats
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
-from milepost_server.db.tables import entries, holds, objects, runs, uploads
+from milepost_server.db.tables import entries, holds, objects, projects, runs, uploads
 
 _TOTAL_SIZE = sa.select(sa.func.coalesce(sa.func.sum(objects.c.size), 0))
 
@@ -22,6 +24,16 @@ def of_project(database: Database, project: ProjectKey) -> ProjectStats:
         stats = _measure(sql, project, entries.c.run_id.in_(living))
         everything = sql.execute(_TOTAL_SIZE.where(objects.c.project_id == project.id)).scalar_one()
     return ProjectStats(**vars(stats), other_bytes=int(everything) - stats.stored_bytes)
+
+
+def of_service(database: Database) -> dict[str, int]:
+    queries: dict[str, sa.Select[Any]] = {
+        "used_bytes": sa.select(sa.func.sum(projects.c.used_bytes)),
+        "damaged_chunks": sa.select(sa.func.count()).where(objects.c.damaged_at > 0),
+        "objects_awaiting_deletion": sa.select(sa.func.count()).where(objects.c.delete_after > 0),
+    }
+    with database.read() as sql:
+        return {name: int(sql.scalar(query) or 0) for name, query in queries.items()}
 
 
 def _measure(sql: sa.Connection, project: ProjectKey, which: sa.ColumnElement[bool]) -> Stats:

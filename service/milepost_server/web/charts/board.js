@@ -45,14 +45,14 @@ export function board(view, { tools = [], key, open } = {}) {
   }
 
   function load() {
-    ends.forEach((input, index) => (input.placeholder = axis.extent[index]));
+    for (const [index, input] of ends.entries()) input.placeholder = axis.extent[index];
     all.disabled = !axis.zoomed;
     const read = reader(view, axis.range);
     return Promise.all([...panels.values()].map((each) => each.load(read)));
   }
 
   function showEnds() {
-    ends.forEach((input, index) => (input.value = [axis.from, axis.to][index] ?? ""));
+    for (const [index, input] of ends.entries()) input.value = [axis.from, axis.to][index] ?? "";
   }
 
   // Resolves once the charts in view are drawn.

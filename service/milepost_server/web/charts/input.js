@@ -74,7 +74,11 @@ export function steer(area, plot, axis, readout, open) {
   }
 
   on("keydown", (event) => {
-    const sideways = (sign) => () => (event.shiftKey ? (axis.point(null), axis.pan(sign / 4)) : move(sign));
+    const sideways = (sign) => () => {
+      if (!event.shiftKey) return move(sign);
+      axis.point(null);
+      axis.pan(sign / 4);
+    };
     const act = {
       ArrowLeft: sideways(-1),
       ArrowRight: sideways(1),

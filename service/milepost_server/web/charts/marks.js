@@ -71,6 +71,9 @@ function* spread(plot, items, gap, stepOf = (item) => item.step) {
     const step = stepOf(item);
     if (step < from || step > to) continue;
     const x = plot.x(step);
-    if (Math.abs(x - last) >= gap) yield [(last = x), item];
+    if (Math.abs(x - last) >= gap) {
+      last = x;
+      yield [x, item];
+    }
   }
 }

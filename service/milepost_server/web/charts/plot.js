@@ -40,7 +40,9 @@ export class Plot {
     if (!this.#chart) {
       const marks = {
         id: "marks",
-        beforeInit: (chart) => void (this.#chart = chart),
+        beforeInit: (chart) => {
+          this.#chart = chart;
+        },
         beforeDatasetsDraw: ({ ctx }) => shadeDivergence(ctx, this),
         afterDatasetsDraw: ({ ctx }) => drawMarks(ctx, this),
       };
@@ -147,6 +149,9 @@ function roundTicks(axis) {
     const ticks = heights
       .filter((value) => value >= axis.min && value <= axis.max)
       .map((value) => ({ value }));
-    if (ticks.length >= 3) return void (axis.ticks = ticks);
+    if (ticks.length >= 3) {
+      axis.ticks = ticks;
+      return;
+    }
   }
 }

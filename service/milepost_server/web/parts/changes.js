@@ -116,6 +116,6 @@ export const deleteButton = (view, { version, tags }) =>
           if (error.status === 409) insist.hidden = false;
           throw error;
         }),
-      then: () => location.replace(link([view.project, view.run, "checkpoints"])),
+      after: () => location.replace(link([view.project, view.run, "checkpoints"])),
     };
   });

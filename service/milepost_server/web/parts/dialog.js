@@ -4,7 +4,7 @@ import { redraw } from "../address.js";
 import { h } from "../dom.js";
 import { sentence } from "../format.js";
 
-export function confirm({ title, content, verb, danger = false, act, then = redraw }) {
+export function confirm({ title, content, verb, danger = false, act, after = redraw }) {
   const refusal = h("p.bad", { role: "alert" });
   const go = h(danger ? "button.primary.danger" : "button.primary", verb);
   const back = h("button", { type: "button", onclick: () => dialog.close() }, "Go back");
@@ -24,7 +24,7 @@ export function confirm({ title, content, verb, danger = false, act, then = redr
     try {
       await act();
       dialog.close();
-      then();
+      after();
     } catch (error) {
       refusal.textContent = sentence(error.message);
       go.disabled = false;

@@ -96,12 +96,12 @@ export function table({
   return { element: h("section.card", h("div.tools", filter, tools), body, pager), show, change, matching };
 }
 
-const valueOf = (column, row) => (column.value ? column.value(row) : row[column.key]);
+const cellValue = (column, row) => (column.value ? column.value(row) : row[column.key]);
 
 function cell(column, row) {
   return h(
     column.numeric ? "td.numeric" : "td",
-    column.cell ? column.cell(row) : (valueOf(column, row) ?? NOTHING),
+    column.cell ? column.cell(row) : (cellValue(column, row) ?? NOTHING),
   );
 }
 
@@ -111,7 +111,7 @@ function sorted(rows, columns, sort) {
   if (!column) return rows;
   const sign = sort.startsWith("-") ? -1 : 1;
   const keyed = rows.map((row) => {
-    const given = valueOf(column, row);
+    const given = cellValue(column, row);
     const value = column.numeric ? Number(given) : given;
     return { row, value, rank: given == null ? 2 : Number(Number.isNaN(value)) };
   });

@@ -1,6 +1,5 @@
 """JAX's arrays and typed PRNG keys. They cannot be changed, so a load always makes new ones."""
 
-import math
 import sys
 import threading
 from typing import Any
@@ -10,12 +9,12 @@ from numpy.typing import NDArray
 
 from milepost._state.backends.jax.placement import NewArray, Place, narrowing, place_of
 from milepost._state.backends.live import LiveArray, can_import
-from milepost._state.backends.numpy import bits_dtype
-from milepost._state.deferred import Pending
+from milepost._state.deferred import Deferred
 from milepost._state.nodes import Refusal
 from milepost._state.slabs import pieces
 from milepost.errors import DeserializeError, InvalidRequest
 from milepost_core.format import dtypes
+from milepost_core.format.boxes import Box
 from milepost_core.format.tree import Node
 
 
@@ -61,10 +60,9 @@ class JaxArray(LiveArray):
                     _Shard(each, shape) for each in data.addressable_shards if not each.replica_id
                 ]
         for box, span in pieces(shape, width, offset, len(buffer)):
-            wanted = _ranges(box, shape)
-            out = np.frombuffer(buffer[span], bits_dtype(width)).reshape([len(each) for each in wanted])
+            out = np.frombuffer(buffer[span], dtypes.bits_dtype(width)).reshape(box.shape)
             for shard in self._shards:
-                shard.copy_overlap(wanted, out)
+                shard.copy_overlap(box, out)
 
     def write(self, offset: int, data: memoryview) -> None:
         raise TypeError("a JAX array cannot be changed")
@@ -74,41 +72,32 @@ class _Shard:
     """One device's part of an array. It is on the host only from its first read to its last."""
 
     def __init__(self, shard: Any, shape: tuple[int, ...]) -> None:
-        self._data, self._held = shard.data, _ranges(shard.index, shape)
+        cuts = [
+            range(size)[cut]
+            for size, cut in zip(shape, (*shard.index, *[slice(None)] * len(shape)), strict=False)
+        ]
+        self._data, self._held = shard.data, Box(tuple(cut.start for cut in cuts), tuple(map(len, cuts)))
         self._host: NDArray[Any] | None = None
         self._unread = 0
         self._lock = threading.Lock()
 
-    def copy_overlap(self, wanted: list[range], out: NDArray[Any]) -> None:
-        both = [
-            range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, self._held, strict=True)
-        ]
-        if not all(both):
+    def copy_overlap(self, wanted: Box, out: NDArray[Any]) -> None:
+        if not (both := wanted.overlap(self._held)).size:
             return
         with self._lock:
             host = self._host
             if host is None:
-                host = self._fetch().view(out.dtype).reshape([len(each) for each in self._held])
+                host = self._fetch().view(out.dtype).reshape(self._held.shape)
                 self._unread = host.size
-            self._unread -= math.prod(map(len, both))
+            self._unread -= both.size
             self._host = host if self._unread > 0 else None
-        out[_within(both, wanted)] = host[_within(both, self._held)]
+        out[both.slices(wanted)] = host[both.slices(self._held)]
 
     def _fetch(self) -> NDArray[Any]:
         # Through a second handle on the buffer, since an array keeps its host copy for as long as it lives.
         jax, data = imported(), self._data
         handle = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
         return np.asarray(jax.device_get(handle))
-
-
-def _ranges(index: tuple[int | slice, ...], shape: tuple[int, ...]) -> list[range]:
-    parts = [slice(each, each + 1) if isinstance(each, int) else each for each in index]
-    parts += [slice(None)] * (len(shape) - len(parts))
-    return [range(size)[part] for size, part in zip(shape, parts, strict=True)]
-
-
-def _within(inner: list[range], outer: list[range]) -> tuple[slice, ...]:
-    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))
 
 
 def _describe_key(key: Any) -> tuple[Any, str]:
@@ -168,7 +157,7 @@ def allocate(dtype: str, shape: tuple[int, ...], detail: dict[str, Any], device:
 
 def present(array: LiveArray, detail: dict[str, Any]) -> Any:
     assert isinstance(array, NewArray)
-    return Pending(array.result)
+    return Deferred(array.result)
 
 
 def to_leaf(value: object) -> Node | None:

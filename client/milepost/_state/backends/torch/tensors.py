@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milepost._state.backends.live import LiveArray, SplitArray, can_import
-from milepost._state.backends.numpy import bits_dtype, read_bits, write_bits
+from milepost._state.backends.numpy import read_bits, write_bits
 from milepost._state.backends.torch.memory import ask_for_huge_pages
 from milepost._state.nodes import Refusal
 from milepost._state.slabs import pieces
@@ -79,7 +79,7 @@ class TorchTensor(LiveArray):
         with torch.inference_mode():  # the one mode that may change both normal and inference tensors
             target = self._device_bits()
             for box, span in pieces(tuple(target.shape), target.element_size(), offset, len(data)):
-                part = target[box]
+                part = target[box.slices()]
                 part.copy_(torch.frombuffer(bytearray(data[span]), dtype=part.dtype).view(part.shape))
 
     def written(self) -> None:
@@ -90,7 +90,7 @@ class TorchTensor(LiveArray):
     def _copy_out(self, offset: int, buffer: memoryview, non_blocking: bool) -> None:
         torch, source = imported(), self._device_bits()
         for box, span in pieces(tuple(source.shape), source.element_size(), offset, len(buffer)):
-            part = source[box].resolve_conj().resolve_neg().contiguous()
+            part = source[box.slices()].resolve_conj().resolve_neg().contiguous()
             flat = part.as_strided((part.numel(),), (1,)).view(torch.uint8)
             torch.frombuffer(buffer[span], dtype=torch.uint8).copy_(flat, non_blocking)
 
@@ -105,7 +105,7 @@ class TorchTensor(LiveArray):
         interface = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
-            "typestr": bits_dtype(width),
+            "typestr": dtypes.bits_dtype(width),
             "shape": self.shape if self._strides else (tensor.numel(),),
             "strides": self._strides and tuple(step * width for step in self._strides),
         }

@@ -1,14 +1,13 @@
-"""The plain part of CBOR. Tags, through which a general decoder builds costly objects, are refused."""
+"""The plain part of CBOR. cbor2 cannot bound how many values it builds, and a header can hold 64 million."""
 
 import itertools
 import struct
 from collections.abc import Iterator
 from typing import Any
 
+from milepost_core.files.parsers.burn.streams import Cursor
 from milepost_core.files.parsers.limits import Allowance, check_depth
-from milepost_core.files.parsers.regions import Region
-from milepost_core.files.parsers.streams import Cursor
-from milepost_core.files.source import Malformed
+from milepost_core.files.source import Malformed, Source
 
 _CONSTANTS = {0xF4: False, 0xF5: True, 0xF6: None}
 _FLOATS = {0xF9: struct.Struct(">e"), 0xFA: struct.Struct(">f"), 0xFB: struct.Struct(">d")}
@@ -17,7 +16,7 @@ _INDEFINITE = 31
 _DAMAGED = "its header is damaged"
 
 
-def read_cbor(region: Region) -> Any:
+def read_cbor(region: Source) -> Any:
     return _value(Cursor(region), Allowance.of_values(), 0)
 
 

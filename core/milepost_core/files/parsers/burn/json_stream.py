@@ -6,10 +6,10 @@ from typing import Any
 import orjson
 
 from milepost_core.files.parsers.burn.legacy import FIELDS, NumberList
+from milepost_core.files.parsers.burn.streams import Cursor
 from milepost_core.files.parsers.limits import Allowance, check_depth
-from milepost_core.files.parsers.regions import Region, Spill
-from milepost_core.files.parsers.streams import Cursor
-from milepost_core.files.source import Malformed
+from milepost_core.files.parsers.spill import Spill
+from milepost_core.files.source import Malformed, Source
 
 _TOKEN = re.compile(rb'\s*+([][{}:,]|"(?:[^"\\]++|\\.)*+"|[-+.\w]++|\Z)')
 _SCALAR_START = frozenset(b"-0123456789tfn")
@@ -17,7 +17,7 @@ _WINDOW_BYTES = 256 << 10
 _DAMAGED = "its JSON is damaged or cut short"
 
 
-def read_json(region: Region, spill: Spill) -> Any:
+def read_json(region: Source, spill: Spill) -> Any:
     cursor = Cursor(region)
     reader = _Reader(cursor, spill)
     value = reader.value(reader.token(), 0)

@@ -8,10 +8,10 @@ import msgpack
 import numpy as np
 
 from milepost_core.files.parsers.burn.legacy import FIELDS, NumberList
+from milepost_core.files.parsers.burn.streams import Cursor
 from milepost_core.files.parsers.limits import Allowance, check_depth
-from milepost_core.files.parsers.regions import Region, Spill
-from milepost_core.files.parsers.streams import Cursor
-from milepost_core.files.source import Malformed
+from milepost_core.files.parsers.spill import Spill
+from milepost_core.files.source import Malformed, Source
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBER_TAGS = frozenset([*range(0x80), 0xC2, 0xC3, *range(0xCA, 0xD4), *range(0xE0, 0x100)])
@@ -21,7 +21,7 @@ _BATCH = 1 << 15
 _DAMAGED = "its MessagePack is damaged"
 
 
-def read_messagepack(region: Region, spill: Spill) -> Any:
+def read_messagepack(region: Source, spill: Spill) -> Any:
     cursor = Cursor(region)
     value = _Reader(cursor, spill).value(0)
     if cursor.left:

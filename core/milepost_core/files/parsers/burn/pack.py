@@ -7,9 +7,9 @@ from milepost_core.files.contents import Contents
 from milepost_core.files.parsers.burn.cbor import read_cbor
 from milepost_core.files.parsers.burn.dtype_names import tensor_dtype
 from milepost_core.files.parsers.limits import MAX_HEADER_BYTES, checked_count
-from milepost_core.files.parsers.regions import Region, Spill
+from milepost_core.files.parsers.spill import Spill
 from milepost_core.files.parsers.table import Table, dict_node, note_on, raw_bytes, whole
-from milepost_core.files.source import Malformed
+from milepost_core.files.source import Malformed, Source
 
 MAGIC = b"NRUB"
 
@@ -17,8 +17,8 @@ _START = struct.Struct("<4xHI")
 _ALIGNMENT = 256
 
 
-def parse(file: Region, spill: Spill) -> Contents:
-    version, length = _START.unpack(file.source.read(0, _START.size))
+def parse(file: Source, spill: Spill) -> Contents:
+    version, length = _START.unpack(file.read(0, _START.size))
     if version != 1:
         raise Malformed(f"its version is {version}, and Milepost knows only 1")
     if length > MAX_HEADER_BYTES:
@@ -45,12 +45,12 @@ def _span(entry: Any) -> tuple[int, int]:
     raise Malformed("its header has an entry that is no tensor")
 
 
-def _data_start(file: Region, header_end: int, spans: list[tuple[int, int]]) -> int:
+def _data_start(file: Source, header_end: int, spans: list[tuple[int, int]]) -> int:
     """Burn 0.19 pads nowhere and later versions pad to 256, under one version number: the size tells."""
     end = max((start + size for start, size in spans), default=0)
     if header_end + end == file.size and sum(size for _, size in spans) == end:
         return header_end
     padding = -header_end % _ALIGNMENT
-    if spans and any(file.source.read(header_end, padding)):
+    if spans and any(file.read(header_end, padding)):
         raise Malformed("its size does not match its header")
     return header_end + padding

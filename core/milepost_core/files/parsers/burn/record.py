@@ -4,14 +4,15 @@ import re
 from typing import Any
 
 from milepost_core.files.contents import Contents
-from milepost_core.files.parsers.burn.dtype_names import rust_dtype, tensor_dtype
+from milepost_core.files.parsers.burn import legacy
+from milepost_core.files.parsers.burn.dtype_names import tensor_dtype
 from milepost_core.files.parsers.burn.json_stream import read_json
 from milepost_core.files.parsers.burn.legacy import NumberList
 from milepost_core.files.parsers.burn.messagepack import read_messagepack
-from milepost_core.files.parsers.regions import Region, Spill
-from milepost_core.files.parsers.streams import GZIP, inflate
+from milepost_core.files.parsers.burn.streams import gunzip
+from milepost_core.files.parsers.spill import Spill
 from milepost_core.files.parsers.table import Table, raw_bytes, whole
-from milepost_core.files.source import Malformed
+from milepost_core.files.source import Malformed, Source
 from milepost_core.format import dtypes
 from milepost_core.format.tree import Item, Node
 
@@ -23,25 +24,25 @@ _GZIP_MAGIC = b"\x1f\x8b\x08"
 _PARAMETER_ID = re.compile(r"[0-9a-v]{10}|[0-9a-v]{13}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\d+")
 
 
-def is_gzipped_mpk(file: Region) -> bool:
+def is_gzipped_mpk(file: Source) -> bool:
     if file.head(3) != _GZIP_MAGIC:
         return False
     try:
-        start = next(inflate(file.part(0, min(file.size, 4096)), GZIP, 32), b"")
+        start = next(gunzip(file.part(0, min(file.size, 4096)), 32), b"")
     except Malformed:
         return False
     return MPK_START.match(start) is not None
 
 
-def parse_mpk(file: Region, spill: Spill) -> Contents:
+def parse_mpk(file: Source, spill: Spill) -> Contents:
     return _contents("burn-mpk", read_messagepack(file, spill), file.size)
 
 
-def parse_mpk_gz(file: Region, spill: Spill) -> Contents:
-    return _contents("burn-mpk-gz", read_messagepack(spill.keep(inflate(file, GZIP)), spill), file.size)
+def parse_mpk_gz(file: Source, spill: Spill) -> Contents:
+    return _contents("burn-mpk-gz", read_messagepack(spill.keep(gunzip(file)), spill), file.size)
 
 
-def parse_json(file: Region, spill: Spill) -> Contents:
+def parse_json(file: Source, spill: Spill) -> Contents:
     return _contents("burn-json", read_json(file, spill), file.size)
 
 
@@ -58,20 +59,18 @@ class _Items:
     def __init__(self, table: Table, metadata: dict[Any, Any]) -> None:
         self.table = table
         self.has_untyped = False
-        self._float = rust_dtype(metadata.get("float")) or ""
-        self._int = rust_dtype(metadata.get("int")) or ""
+        self._metadata = metadata
 
     def item(self, value: Any) -> Item:
         match value:
             case {"id": str() | int(), "param": parameter} if len(value) == 2:
                 return self.item(parameter)
-            case {"bytes": Region() | NumberList() as data, "shape": shape, "dtype": dtype} if (
+            case {"bytes": Source() | NumberList() as data, "shape": shape, "dtype": dtype} if (
                 len(value) == 3
             ):
                 return self._tensor(data, shape, dtype)
             case {"value": NumberList() as numbers, "shape": list(shape)} if len(value) == 2:
-                dtype, held_as = self._types(numbers)
-                return self.table.add(whole(numbers.stored_as(dtypes.numpy_dtype(held_as)), dtype, shape))
+                return self.table.add(legacy.tensor(numbers, shape, self._metadata))
             case dict():
                 keys = list(value)
                 # Burn writes these from a hash map, in another order each time.
@@ -83,11 +82,11 @@ class _Items:
             case NumberList():
                 self.table.values.spend(value.count)
                 return self.item([number for batch in value.batches() for number in batch.tolist()])
-            case Region():
+            case Source():
                 return self.table.byte_string(value)
         return self.table.scalar(value)
 
-    def _tensor(self, data: Region | NumberList, shape: Any, written: Any) -> Item:
+    def _tensor(self, data: Source | NumberList, shape: Any, written: Any) -> Item:
         if isinstance(data, NumberList):
             if not data.fits("uint8"):
                 raise Malformed("a tensor's bytes are not bytes")
@@ -97,17 +96,3 @@ class _Items:
         self.has_untyped = True
         values = [self.table.add(raw_bytes(data)), self.item(shape), self.item(written)]
         return Node("dict", None, values, ["bytes", "shape", "dtype"])
-
-    def _types(self, numbers: NumberList) -> tuple[str, str]:
-        """A tensor's type, which the older layout does not name, and the type to cast its numbers to."""
-        if numbers.kinds == {"b"}:
-            return "bool", "bool"
-        if not dtypes.is_float(self._float):
-            raise Malformed("its metadata names no known float type")
-        if numbers.kinds != {"i"}:
-            return self._float, self._float
-        # Half-precision floats are written as their bits, so such integers cannot be told from them.
-        if dtypes.itemsize(self._float) == 2 and numbers.fits("uint16"):
-            return self._float, "uint16"
-        dtype = next(each for each in (self._int, "int64", "uint64") if "int" in each and numbers.fits(each))
-        return dtype, dtype

@@ -9,8 +9,8 @@ from milepost_core.files.parsers import arrays
 from milepost_core.files.parsers.limits import check_depth
 from milepost_core.files.parsers.pytorch.keys import are_distinct_keys
 from milepost_core.files.parsers.pytorch.pickles import Call, Global
-from milepost_core.files.parsers.regions import Region
 from milepost_core.files.parsers.table import Table, dict_node
+from milepost_core.files.source import Source
 from milepost_core.format import dtypes
 from milepost_core.format.dtypes import layout_of
 from milepost_core.format.tree import Item, Node, holds_tensors
@@ -43,7 +43,7 @@ class PickledValues:
     def item(self, value: Any, depth: int = 0) -> Item:
         self.table.values.spend()
         if isinstance(value, bytes):
-            return self.table.byte_string(Region.of_bytes(value))
+            return self.table.byte_string(Source.of_bytes(value))
         if isinstance(value, Global):
             return self.named(value.name)
         if not isinstance(value, tuple | Call):
@@ -145,14 +145,14 @@ class PickledValues:
             case Call("builtins:bytearray", ()):
                 return Node("bytearray", b"")
             case Call("builtins:bytearray", (inner,)) if (data := self._bytes(inner)) is not None:
-                return self.table.byte_string(Region.of_bytes(data), "bytearray")
+                return self.table.byte_string(Source.of_bytes(data), "bytearray")
             case Call(name, parts) if name in _PATHS:
                 self.table.values.spend(len(parts))
                 if all(type(part) is str and type(self.table.scalar(part)) is str for part in parts):
                     windows, pure = "Windows" in name, "Pure" in name
                     return Node("path", {"name": _joined(parts, windows), "windows": windows, "pure": pure})
         data = self._bytes(call)
-        return None if data is None else self.table.byte_string(Region.of_bytes(data))
+        return None if data is None else self.table.byte_string(Source.of_bytes(data))
 
     def _bytes(self, value: Any) -> bytes | None:
         """Protocol 2, which torch.save uses, has no opcode for bytes."""
@@ -198,7 +198,7 @@ class PickledValues:
     def _array(self, content: Any, spelled: Any, shape: Any, fortran: bool) -> Item:
         if (dtype := _dtype(spelled)) is None or (data := self._bytes(content)) is None:
             return None
-        return arrays.add_array(self.table, Region.of_bytes(data), dtype, shape, fortran)
+        return arrays.add_array(self.table, Source.of_bytes(data), dtype, shape, fortran)
 
 
 def _by_name(item: Item) -> dict[str, Item] | None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from milepost_core.files.contents import Contents
-from milepost_core.files.parsers import views
+from milepost_core.files.parsers import byte_order, views
 from milepost_core.files.parsers.archive import Archive
 from milepost_core.files.parsers.limits import MAX_HEADER_BYTES, checked_count, checked_counts, checked_shape
 from milepost_core.files.parsers.pytorch.pickled_values import PickledValues
@@ -165,7 +165,7 @@ class _TorchValues(PickledValues):
             region = member.part(0, count * dtypes.itemsize(_STORAGES[kind]))
             found = views.strided(region, *layout, self.table.data)
             if self._big_endian:
-                found = views.byte_swapped(found)
+                found = byte_order.byte_swapped(found)
             if conjugate:
                 found = views.negated(found, imaginary_only=True)
             self._views[identity] = self.table.add(views.negated(found) if negative else found, "torch")

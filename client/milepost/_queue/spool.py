@@ -14,8 +14,8 @@ from typing import BinaryIO
 import blake3
 import orjson
 
-from milepost._save.disk import DRAFT_SUFFIX, Disk
-from milepost._save.locks import FileLock
+from milepost._queue.disk import DRAFT_SUFFIX, Disk
+from milepost._queue.locks import FileLock
 from milepost.errors import IntegrityError, SpoolFull
 from milepost_core.files.local import flush
 from milepost_core.protocol import wire

@@ -1,22 +1,18 @@
-"""Records: small copies of projects, runs and entries, from which the store alone can rebuild the catalogue.
+"""Queues journal entries, from which the store alone can rebuild the catalog.
 
-A change queues its record in its own transaction, and `mirror` then writes it. A record is never rewritten.
-A later one of the same subject has a higher number, so replicas may write them in any order.
+A change queues its entry in its own transaction, and the journal's writer then puts it in the store. An entry
+is never rewritten. A later one of the same subject has a higher number, so replicas may write in any order.
 """
 
-import re
-import secrets
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import blake3
-import orjson
 import sqlalchemy as sa
 
-from milepost_core.protocol import wire
-from milepost_core.protocol.errors import IntegrityError, InvalidRequest, ServiceUnavailable
+from milepost_core.format.journal import Subject, new_key, pack
+from milepost_core.protocol.errors import ServiceUnavailable
 from milepost_server.db.database import watermark
 from milepost_server.db.tables import (
     attempts,
@@ -30,14 +26,9 @@ from milepost_server.db.tables import (
     uploads,
 )
 
-PREFIX = "_milepost/records/"
-# What a project's record waits for in place of a run.
+# What a project's journal entry waits for in place of a run.
 NO_RUN = 0
 
-_MAGIC = b"MPRC 1 "
-# Keys count down from this, so that a listing begins with the newest.
-_TOP = 10**15 - 1
-_KEY = re.compile(rf"{PREFIX}(\d{{15}})-([0-9a-f]+)-([0-9a-f]*)-(\d{{1,19}})-[0-9a-f]+", re.ASCII)
 # Every other column is a field of the stored format, and must keep its name there if it is ever renamed.
 _LOCAL_COLUMNS = {"id", "project_id", "run_id", "used_bytes", "retention_due_at", "superseded_at"}
 
@@ -55,33 +46,6 @@ _RANKED = (
 _VERSION_RANGES = sa.select(sa.func.min(_RANKED.c.version), sa.func.max(_RANKED.c.version)).group_by(
     _RANKED.c.version - _RANKED.c.rank
 )
-
-
-class Subject(NamedTuple):
-    """A project's uid; for a run also the run's; and for an entry also its version."""
-
-    project: str
-    run: str = ""
-    version: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.project}-{self.run}-{self.version}"
-
-
-def parse_key(key: str) -> tuple[Subject, int] | None:
-    match = _KEY.fullmatch(key)
-    return (Subject(match[2], match[3], int(match[4])), _TOP - int(match[1])) if match else None
-
-
-def unpack(data: bytes) -> dict[str, Any] | None:
-    """A record's fields, or None for a run that has been deleted."""
-    head, _, body = data.partition(b"\n")
-    if not head.endswith(b" " + blake3.blake3(body).hexdigest().encode()):
-        raise IntegrityError("the record is damaged")
-    if not head.startswith(_MAGIC):
-        raise InvalidRequest("the store was written by a newer Milepost")
-    fields: dict[str, Any] | None = orjson.loads(body)
-    return fields
 
 
 def note_project(sql: sa.Connection, project_id: int) -> None:
@@ -134,6 +98,21 @@ def note_removal(sql: sa.Connection, run_id: int, versions: Collection[int]) -> 
         note_run(sql, run_id)
 
 
+def note_again(sql: sa.Connection, project_id: int, subject: Subject) -> bool:
+    """For a subject whose entry the store has lost. False if the subject is gone too."""
+    run_id = sql.scalar(sa.select(runs.c.id).filter_by(project_id=project_id, uid=subject.run))
+    if not subject.run:
+        note_project(sql, project_id)
+    elif run_id is None:
+        return False
+    elif subject.version:
+        mine = sa.select(entries.c.id).filter_by(run_id=run_id, version=subject.version)
+        note_entries(sql, run_id, sql.scalars(mine).all())
+    else:
+        note_run(sql, run_id)
+    return True
+
+
 def _queue(sql: sa.Connection, run_id: int, described: Mapping[Subject, dict[str, Any] | None]) -> None:
     if not described:
         return
@@ -144,18 +123,11 @@ def _queue(sql: sa.Connection, run_id: int, described: Mapping[Subject, dict[str
         mark.in_doubt = True
         raise ServiceUnavailable("the database may have lost changes, and is being checked against the store")
     _outdate(sql, described)
-    rows = []
-    for subject, fields in described.items():
-        body = wire.dumps(fields)
-        rows.append(
-            {
-                "key": f"{PREFIX}{_TOP - number - 1:015d}-{subject}-{secrets.token_hex(4)}",
-                "number": number + 1,
-                "subject": str(subject),
-                "body": _MAGIC + blake3.blake3(body).hexdigest().encode() + b"\n" + body,
-                "waiting_for": run_id,
-            }
-        )
+    shared = {"number": number + 1, "waiting_for": run_id}
+    rows = [
+        {"key": new_key(subject, number + 1), "subject": str(subject), "body": pack(fields), **shared}
+        for subject, fields in described.items()
+    ]
     sql.execute(sa.insert(records), rows)
 
 

@@ -3,19 +3,14 @@
 import zlib
 from collections.abc import Iterator
 
-from milepost_core.files.parsers.regions import BLOCK_BYTES, Region
-from milepost_core.files.source import Malformed
+from milepost_core.files.source import BLOCK_BYTES, Malformed, Source
 
 _BUFFER_BYTES = 16 << 10
-RAW = -zlib.MAX_WBITS
-# zlib checks this wrapper's CRC and length itself.
-GZIP = 16 + zlib.MAX_WBITS
-
 _INPUT_BYTES = 64 << 10
 
 
 class Cursor:
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Source) -> None:
         self.position = 0
         self._region = region
         self._buffer = b""
@@ -30,7 +25,7 @@ class Cursor:
         at = self.position - self._start
         if at + length > len(self._buffer) and self._start + len(self._buffer) < self._region.size:
             wanted = min(self.left, max(2 * length, _BUFFER_BYTES))
-            self._buffer, self._start, at = self._region.source.read(self.position, wanted), self.position, 0
+            self._buffer, self._start, at = self._region.read(self.position, wanted), self.position, 0
         return self._buffer, at
 
     def peek(self, length: int) -> bytes:
@@ -53,14 +48,14 @@ class Cursor:
         except UnicodeDecodeError:
             raise Malformed("a string is not UTF-8") from None
 
-    def skip(self, length: int) -> Region:
+    def skip(self, length: int) -> Source:
         region = self._region.part(self.position, length)
         self.position += length
         return region
 
 
-def inflate(region: Region, wrapper: int, block_bytes: int = BLOCK_BYTES) -> Iterator[bytes]:
-    stream = zlib.decompressobj(wrapper)
+def gunzip(region: Source, block_bytes: int = BLOCK_BYTES) -> Iterator[bytes]:
+    stream = zlib.decompressobj(16 + zlib.MAX_WBITS)  # gzip, whose CRC and length zlib checks
     try:
         for data in region.blocks(_INPUT_BYTES):
             while block := stream.decompress(data, block_bytes):

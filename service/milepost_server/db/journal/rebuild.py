@@ -1,34 +1,34 @@
-"""Makes the rows of a project, its runs and their entries agree with their records."""
+"""Makes the rows of a project, its runs and their entries agree with their journal entries."""
 
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import sqlalchemy as sa
 
+from milepost_core.format.journal import Account, Subject
 from milepost_core.protocol.fields import MAX_INT
 from milepost_server.db import tables
 from milepost_server.db.catalog import commits, entries, runs
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import uploads
-from milepost_server.db.database import insert_new
+from milepost_server.db.database import Database, insert_new
+from milepost_server.db.journal import notes
 from milepost_server.db.paging import batches
-from milepost_server.journal import gaps
-from milepost_server.journal.survey import Account
-from milepost_server.service import Service
-from milepost_server.storage.store import in_parallel
 
 _runs, _entries, _attempts = tables.runs.c, tables.entries.c, tables.attempts.c
+# Gives the digests that each of these manifests names.
+ChunkLister: TypeAlias = Callable[[list[str]], list[set[str]]]
 _ENTRIES_AT_A_TIME = 32
 _HOLDING = ("attempt", "holding", "contested")
 # The fields of an entry that can change after its commit.
 _CHANGING = ("overtaken", "attempt", "logged_metrics")
 
 
-def project(service: Service, uid: str, account: Account) -> ProjectKey:
+def project(database: Database, uid: str, account: Account) -> ProjectKey:
     fields = account.fields or {}
-    with service.database.write() as sql:
+    with database.write() as sql:
         fresh = {"uid": uid, "name": f"recovered-{uid}", "created_at": time.time(), "used_bytes": 0}
         values = _columns(tables.projects, fields)
         mine = sa.select(tables.projects.c.id, tables.projects.c.uid, tables.projects.c.name).filter_by(
@@ -47,23 +47,59 @@ def project(service: Service, uid: str, account: Account) -> ProjectKey:
     return key
 
 
-def run(service: Service, key: ProjectKey, uid: str, account: Account, saved: Mapping[int, Account]) -> None:
-    """Call it for a project's runs from the oldest record to the newest: the last one keeps a shared name."""
-    with service.database.locked(key.id) as sql:
+def run(
+    database: Database,
+    key: ProjectKey,
+    uid: str,
+    account: Account,
+    saved: Mapping[int, Account],
+    chunks_of: ChunkLister,
+) -> None:
+    """Call it for a project's runs in the journal's order, since the last keeps a name that they share."""
+    with database.locked(key.id) as sql:
         row = sql.execute(sa.select(tables.runs).filter_by(project_id=key.id, uid=uid)).first()
         if account.deleted or (row and row.name is None):
             sql.execute(sa.update(tables.runs).filter_by(project_id=key.id, uid=uid).values(name=None))
             return
         restored = _restore_run(sql, key, uid, row, account.fields or {}, saved)
-    _drop_deleted(service, restored, account, saved)
+    _drop_deleted(database, restored, account, saved)
     living = [each.fields for _, each in sorted(saved.items()) if each.fields]
     for batch in batches(living, _ENTRIES_AT_A_TIME):
-        _restore_entries(service, restored, batch)
-    with service.database.locked(key.id) as sql:
+        _restore_entries(database, restored, batch, chunks_of)
+    with database.locked(key.id) as sql:
         own = (_attempts.run_id == restored.id, _attempts.number == _entries.attempt)
         kept = sa.exists().where(*own, _attempts.last_version >= _entries.version) & ~_entries.overtaken
         since = sa.case((kept, None), else_=sa.func.coalesce(_entries.superseded_at, time.time()))
         sql.execute(sa.update(tables.entries).filter_by(run_id=restored.id).values(superseded_at=since))
+
+
+def run_uids(database: Database, key: ProjectKey) -> Sequence[str]:
+    with database.read() as sql:
+        return sql.scalars(sa.select(_runs.uid).filter_by(project_id=key.id)).all()
+
+
+def count(database: Database) -> tuple[int, int]:
+    """How many runs and checkpoints there are."""
+    living = sa.select(_runs.id).where(_runs.name.is_not(None))
+    with database.read() as sql:
+        return (
+            sql.execute(sa.select(sa.func.count()).select_from(living.subquery())).scalar_one(),
+            sql.execute(sa.select(sa.func.count()).where(_entries.run_id.in_(living))).scalar_one(),
+        )
+
+
+def note_the_rest(sql: sa.Connection, key: ProjectKey, accounts: dict[Subject, Account]) -> None:
+    """Queue a journal entry for whatever the catalog now has and the store has no sound entry of."""
+    notes.note_project(sql, key.id)
+    sound = {
+        subject for subject, account in accounts.items() if subject.project == key.uid and not account.damaged
+    }
+    for run_id, uid in sql.execute(sa.select(_runs.id, _runs.uid).filter_by(project_id=key.id)).all():
+        notes.note_run(sql, run_id)
+        rows = sql.execute(sa.select(_entries.id, _entries.version).filter_by(run_id=run_id)).all()
+        ids = [row.id for row in rows if Subject(key.uid, uid, row.version) not in sound]
+        for batch in batches(ids):
+            notes.note_entries(sql, run_id, batch)
 
 
 def _restore_run(
@@ -83,7 +119,7 @@ def _restore_run(
     values["last_version"] = max(fields.get("last_version", 0), row.last_version if row else 0, *saved)
     numbers = {each.fields["attempt"] for each in saved.values() if each.fields}
 
-    # Records are written just after their transaction, so a backup can be ahead of them.
+    # Journal entries are written just after their transaction, so a backup can be ahead of them.
     own = sa.select(tables.attempts).filter_by(run_id=restored.id)
     starts: Sequence[Mapping[Any, Any]] = sql.execute(own).mappings().all()
     if _progress(fields.get("attempts", [])) >= _progress(starts):
@@ -112,10 +148,10 @@ def _progress(attempts: Sequence[Mapping[Any, Any]]) -> int:
     return sum(1 + bool(each.get("returned_to")) for each in attempts)
 
 
-def _drop_deleted(service: Service, run: RunKey, account: Account, saved: Mapping[int, Account]) -> None:
+def _drop_deleted(database: Database, run: RunKey, account: Account, saved: Mapping[int, Account]) -> None:
     """Also an entry that was never acknowledged, if its version has gone to another since."""
     manifests = {version: each.fields["manifest"] for version, each in saved.items() if each.fields}
-    with service.database.read() as sql:
+    with database.read() as sql:
         rows = sql.execute(
             sa.select(_entries.id, _entries.version, _entries.manifest).filter_by(run_id=run.id)
         )
@@ -125,12 +161,14 @@ def _drop_deleted(service: Service, run: RunKey, account: Account, saved: Mappin
             if account.lacks(row.version) or manifests.get(row.version, row.manifest) != row.manifest
         ]
     for ids in batches(gone):
-        with service.database.locked(run.project.id) as sql:
+        with database.locked(run.project.id) as sql:
             entries.erase(sql, ids)
 
 
-def _restore_entries(service: Service, run: RunKey, batch: Sequence[dict[str, Any]]) -> None:
-    with service.database.read() as sql:
+def _restore_entries(
+    database: Database, run: RunKey, batch: Sequence[dict[str, Any]], chunks_of: ChunkLister
+) -> None:
+    with database.read() as sql:
         there = sa.select(_entries.version, _entries.id, _entries.manifest).filter_by(run_id=run.id)
         rows = sql.execute(there.where(_entries.version.in_([fields["version"] for fields in batch])))
         known = {(row.version, row.manifest): row.id for row in rows}
@@ -140,16 +178,12 @@ def _restore_entries(service: Service, run: RunKey, batch: Sequence[dict[str, An
             sql.scalars(receipts.where(tables.receipts.c.request_id.in_([f["request_id"] for f in batch])))
         )
     batch = [f for f in batch if (f["version"], f["manifest"]) in known or f["request_id"] not in seen]
-
-    def chunks_of(fields: dict[str, Any]) -> set[str]:
-        is_known = (fields["version"], fields["manifest"]) in known
-        return set() if is_known else gaps.chunks_named(service, run.project, fields["manifest"])
-
-    needs = in_parallel(chunks_of, batch, 4)
-    with service.database.locked(run.project.id) as sql:
-        for fields, digests in zip(batch, needs, strict=True):
+    manifests = [f["manifest"] for f in batch if (f["version"], f["manifest"]) not in known]
+    needs = dict(zip(manifests, chunks_of(manifests), strict=True))
+    with database.locked(run.project.id) as sql:
+        for fields in batch:
             entry_id = known.get((fields["version"], fields["manifest"])) or _insert(
-                sql, run, fields, digests
+                sql, run, fields, needs[fields["manifest"]]
             )
             changes = {name: fields[name] for name in _CHANGING if name in fields}
             sql.execute(sa.update(tables.entries).filter_by(id=entry_id).values(changes))

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from milepost._client import settings as config
-from milepost._save.locks import FileLock
+from milepost._client import settings
+from milepost._queue.locks import FileLock
 
 DRAFT_SUFFIX = ".draft"
 
@@ -26,7 +26,7 @@ class Disk:
 
     @classmethod
     def configured(cls) -> "Disk":
-        return cls(config.cache_dir(), config.cache_bytes())
+        return cls(settings.cache_dir(), settings.cache_bytes())
 
     @property
     def chunks(self) -> Path:
@@ -53,7 +53,7 @@ class Disk:
             draft.unlink(missing_ok=True)
 
     def _reserve(self, ledger: int, size: int, keep_free: int) -> None:
-        """The ledger only ever errs upwards. When it says that there is no room, the files are counted."""
+        """The ledger may count too much, and never too little. When it shows no room, count the files."""
         noted = os.pread(ledger, 8, 0)
         used = int.from_bytes(noted) if len(noted) == 8 else self.limit + 1
         short_of_disk = size + keep_free - shutil.disk_usage(self.root).free

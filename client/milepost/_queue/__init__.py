@@ -1,0 +1,1 @@
+"""What the queues of saves and of telemetry share: a sending thread, and the spool on disk."""

@@ -1,0 +1,79 @@
+"""A save or a batch of telemetry that waits to be sent, in memory or in the spool."""
+
+import abc
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future, InvalidStateError
+from pathlib import Path
+from typing import Any, ClassVar
+
+from milepost._queue.spool import REFUSED, Spool
+
+_numbers = itertools.count(1)
+
+
+class _AlreadySent(Exception):
+    pass
+
+
+class Task(abc.ABC):
+    suffix: ClassVar[str]
+    # A task that cannot wait in the spool does not wait in its queue either: it has a single try.
+    can_be_spooled = True
+
+    def __init__(self, spool: Spool, what: str, path: Path | None = None) -> None:
+        self.what, self.path = what, path
+        # An inherited task was left by another process: nobody here is waiting for its future.
+        self.inherited = path is not None
+        self.future: Future[Any] = Future()
+        self.future.set_running_or_notify_cancel()
+        self._spool, self._number = spool, next(_numbers)
+        self._over = False
+        self._spilling = threading.Lock()
+
+    @property
+    def in_memory(self) -> bool:
+        return self.path is None and not self._over
+
+    @abc.abstractmethod
+    def _body(self) -> tuple[int, Iterable[bytes | memoryview]]:
+        """Its size and bytes in the spool."""
+
+    @abc.abstractmethod
+    def _leave_memory(self) -> None:
+        """From now on, use only `path`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Close whatever was left open for another try."""
+
+    def spill(self) -> None:
+        """Move it to the spool, if it can be. Once it is not `in_memory`, its memory may be reused."""
+
+        def unless_sent(part: bytes | memoryview) -> bytes | memoryview:
+            if self._over:
+                raise _AlreadySent
+            return part
+
+        with self._spilling, contextlib.suppress(_AlreadySent):
+            if self.can_be_spooled and self.in_memory:
+                size, parts = self._body()
+                self.path = self._spool.write(self._number, self.suffix, size, map(unless_sent, parts))
+            if self.path:  # an earlier call may have been interrupted just here
+                self._leave_memory()
+
+    def settle(self, outcome: Any) -> None:
+        """Resolve the future with a result or an error, unless that has been done."""
+        # A callback runs on the sender's thread, which must survive even one that calls sys.exit().
+        with contextlib.suppress(InvalidStateError, SystemExit, KeyboardInterrupt):
+            (self.future.set_exception if isinstance(outcome, Exception) else self.future.set_result)(outcome)
+
+    def dispose(self, delivered: bool) -> None:
+        """It will not be sent again. A spooled one that the service refused is set aside, not deleted."""
+        self._over = True
+        with self._spilling, contextlib.suppress(OSError):
+            if self.path and delivered:
+                self.path.unlink()
+            elif self.path:
+                self.path = self.path.rename(self.path.with_name(self.path.name + REFUSED))

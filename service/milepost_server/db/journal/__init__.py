@@ -1,0 +1,1 @@
+"""The SQL side of the journal: its table, and the rows that recovery rebuilds."""

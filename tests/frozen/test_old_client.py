@@ -1,0 +1,59 @@
+"""A release's own client, built from its commit, against today's service."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from milepost import RemoteCheckpointRecorder
+from tests.rig.process import ROOT, Missing
+
+COMMITS = {"0.1.0": "fd2d117886f6477703bec60aa794b112c3a6d186"}
+
+
+@pytest.fixture(scope="module", params=COMMITS)
+def installed(request, tmp_path_factory):
+    """The folder that the release is installed in. Its dependencies are those of this environment."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = ["git", "archive", "--prefix=source/", "-o", folder / "source.tar.gz", COMMITS[request.param]]
+    if subprocess.run(archive, cwd=ROOT, capture_output=True).returncode:
+        raise Missing(f"this checkout lacks the commit of {request.param}; run `git fetch --unshallow`")
+    install = ["install", "--quiet", "--no-deps", "--target", folder / "site", folder / "source.tar.gz"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    return folder / "site"
+
+
+def test_it_resumes_what_today_saved_and_today_resumes_what_it_saved(
+    installed, any_service, open_run, tmp_path
+):
+    def old(*arguments):
+        env = os.environ | {"PYTHONPATH": str(installed), "MILEPOST_CACHE_DIR": str(tmp_path / "old")}
+        done = subprocess.run(
+            [sys.executable, *arguments], env=env, capture_output=True, text=True, cwd=tmp_path
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    weights = np.random.default_rng(0).standard_normal(1_000_000, np.float32)
+    with open_run() as run:
+        RemoteCheckpointRecorder(run).record({"w": weights}, step=1)
+    old(Path(__file__).with_name("old_client.py"), run.name, tmp_path / "files")
+    assert (run.info().state, run.info().config, run.metrics()) == (
+        "finished",
+        {"lr": 0.1},
+        {"acc": {2: 2, 3: 3}},
+    )
+    listed = json.loads(old("-m", "milepost", "ls", run.name, "--json"))
+    assert [(each["step"], each["tags"]) for each in listed] == [(1, []), (2, []), (3, ["old"])]
+    old("-m", "milepost", "push", tmp_path / "files", f"{run.name}-pushed")
+
+    state = {"w": None}
+    assert RemoteCheckpointRecorder(open_run()).resume(state).is_delta()
+    for _ in range(2):
+        weights[::100] += 1
+    assert np.array_equal(state["w"], weights)
+    assert np.array_equal(RemoteCheckpointRecorder(open_run("run-pushed")).load()["w"], weights)
