@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench run demo test test-slow lint tools lock
+.PHONY: bench run demo test test-slow test-compat lint tools lock
 
 run: $(VENV)/.has-server
 	$(BIN)/milepost serve
@@ -18,6 +18,22 @@ test: $(VENV)/.has-server $(VENV)/.has-test
 
 test-slow: $(VENV)/.has-server $(VENV)/.has-test
 	$(PYTEST) -m slow $(ARGS)
+
+# Short tests in environments of their own: the oldest frameworks, the newest Python, and the image's versions.
+test-compat: test-on-oldest test-on-newest test-on-locked
+
+test-on-%: .envs/%/.ready
+	PYTHONDONTWRITEBYTECODE= .envs/$*/bin/python -m pytest tests/compat/test_base.py \
+		$(if $(filter oldest,$*),tests/compat/test_frameworks.py) $(ARGS)
+
+.PRECIOUS: .envs/%/.ready
+.envs/%/.ready: pyproject.toml requirements.txt tests/compat/oldest.txt $(VENV)/.has-lint
+	rm -rf .envs/$*
+	$(if $(filter newest,$*),micromamba create --yes --quiet --prefix $(CURDIR)/.envs/$* -c conda-forge python,\
+		$(BIN)/uv venv --quiet --python $(BIN)/python .envs/$*)
+	$(BIN)/uv pip install --quiet --python .envs/$*/bin/python --editable '.[server]' psutil pytest pytest-timeout \
+		$(if $(filter oldest,$*),-r tests/compat/oldest.txt) $(if $(filter locked,$*),-r requirements.txt)
+	touch $@
 
 lint: tools $(VENV)/.has-server $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from milepost._session.connection import Connection
 from milepost._state.backends.torch.tensors import dtype_named, from_shards
 from milepost._state.capture.snapshot import snapshot
 from milepost._state.nodes import Refusal
+from milepost._versions import require_version
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import DeserializeError, InvalidRequest, RunNotFound, UnsupportedRecord
 from milepost.recorder import Description, RemoteCheckpointRecorder
@@ -26,7 +27,17 @@ from milepost_core.format.dtypes import TensorInfo
 from milepost_core.format.tree import Item
 from milepost_core.protocol.catalog import VISITOR, Entry, Selector
 
-__all__ = ["Label", "Refusal", "RunHandle", "Selectors", "dtype_named", "from_shards", "is_storable", "ranks"]
+__all__ = [
+    "Label",
+    "Refusal",
+    "RunHandle",
+    "Selectors",
+    "dtype_named",
+    "from_shards",
+    "is_storable",
+    "ranks",
+    "require_version",
+]
 
 
 def is_storable(value: object) -> bool:
@@ -112,6 +123,11 @@ class RunHandle:
         """Start the next attempt. Every rank must call this, once it has loaded."""
         ranks.together(lambda: None)  # a rank that could not load never gets here
         resuming.start_attempt(self._connection, loaded, leader=0, catch_up=True)
+
+    def note_stopping(self) -> None:
+        """The framework has been told to stop, so a save that is not sent soon should go to the spool."""
+        if session := self._connection.unfinished():
+            session.outbox.stopping = True
 
     def follow(self) -> None:
         """Leave it to rank 0 to log, and to say how the run ends."""

@@ -259,7 +259,7 @@ class ExperimentRun:
             )
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1 << 16)
 def _metric_name(name: str) -> str:
     checked: str = wire.parse(MetricName, name, "a metric's name")
     return checked

@@ -1,11 +1,22 @@
 """Turns a scheduler's signal into a flag, so that the loop can save at a step boundary."""
 
+import contextlib
 import os
 import signal
+import weakref
 from types import FrameType
 from typing import Any, Self
 
 from milepost.errors import InvalidRequest
+
+_listening: "weakref.WeakSet[StopSignal]" = weakref.WeakSet()
+
+
+def is_stopping() -> bool:
+    """Whether a `StopSignal` of this process has been raised, and is still open."""
+    with contextlib.suppress(RuntimeError):  # another thread has just made or closed one
+        return any(list(_listening))
+    return False
 
 
 class StopSignal:
@@ -31,6 +42,7 @@ class StopSignal:
             except (ValueError, OSError) as error:
                 self.close()
                 raise InvalidRequest(f"cannot listen for signal {number}: {error}") from error
+        _listening.add(self)
         # A forked worker has no loop that would look at the flag, and must die when it is terminated.
         os.register_at_fork(after_in_child=lambda: self._restore(signal.SIGTERM))
 
@@ -39,6 +51,7 @@ class StopSignal:
 
     def close(self) -> None:
         """Stop listening, and put the earlier handlers back."""
+        _listening.discard(self)
         for number in self._earlier:
             self._restore(number)
 

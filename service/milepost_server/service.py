@@ -11,6 +11,7 @@ from milepost_core.protocol.errors import InvalidRequest
 from milepost_server.db import installation
 from milepost_server.db.database import Database
 from milepost_server.db.installation import Installation
+from milepost_server.disk import Disk
 from milepost_server.journal.pairing import IDENTITY_KEY, Pairing
 from milepost_server.settings import Settings
 from milepost_server.storage.folder import FolderStore
@@ -25,9 +26,21 @@ class Service:
     pairing: Pairing
 
     def check_ready(self) -> None:
-        installation.read(self.database)
-        self.store.sizes([IDENTITY_KEY])
+        """Raise unless a save could succeed."""
+        installation.check_writable(self.database)
+        self.store.check(IDENTITY_KEY)
         self.pairing.require()
+        self.require_room(0)
+
+    @property
+    def disks(self) -> list[Disk]:
+        return [disk for disk in (self.database.disk, self.store.disk) if disk]
+
+    def require_room(self, size: int) -> None:
+        """For a save that will add this much to the store."""
+        self.database.require_room()
+        if self.store.disk:
+            self.store.disk.require(size)
 
 
 @contextlib.contextmanager
@@ -54,8 +67,7 @@ def _open_store(settings: Settings, identity: Installation) -> Store:
     if url.scheme == "s3" and url.netloc:
         from milepost_server.storage.s3 import S3Store  # boto3 takes a while to import
 
-        endpoints = (settings.s3_endpoint, settings.s3_public_endpoint)
-        return S3Store(url.netloc, url.path.strip("/"), *endpoints, settings.s3_checksum)
+        return S3Store(url.netloc, url.path.strip("/"), settings)
     if settings.s3_endpoint or settings.s3_public_endpoint:
         raise InvalidRequest("an S3 endpoint is set, so MILEPOST_STORAGE_URL must be s3://BUCKET/PREFIX")
     if settings.storage_url is None:

@@ -32,12 +32,16 @@ class Settings(BaseSettings):
     s3_endpoint: Endpoint | None = None
     s3_public_endpoint: Endpoint | None = None
     s3_checksum: Literal["auto", "crc32", "md5"] = "auto"
+    s3_addressing: Literal["auto", "path", "virtual"] = "auto"
     admin_token: SecretStr | None = None
     gc_grace_secs: float = Field(default=900, ge=0)
     gc_interval_secs: float = Field(default=60, ge=0, le=86400)
     lease_secs: float = Field(default=300, ge=1, le=86400)
     url_ttl_secs: int = Field(default=900, ge=1, le=7 * 86400)
     max_upload_bytes: int = Field(default=100 << 30, ge=1)
+    memory_bytes: int = Field(default=512 << 20, ge=16 << 20)
+    idle_secs: int = Field(default=75, ge=1, le=86400)
+    telemetry_copy_secs: float = Field(default=20, gt=0, le=86400)
     log_format: Literal["auto", "json", "text"] = "auto"
     log_level: Literal["info", "warning", "error"] = "info"
 
@@ -53,6 +57,8 @@ class Settings(BaseSettings):
     def from_environment(cls) -> "Settings":
         try:
             return cls()
+        except RuntimeError:
+            raise InvalidRequest("this account has no home folder, so set MILEPOST_DATA_DIR") from None
         except ValidationError as error:
             first = error.errors()[0]
             reason = first["msg"].removeprefix("Value error, ").replace("Input should", "must")

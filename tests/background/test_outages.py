@@ -1,6 +1,6 @@
+import itertools
 import json
 import os
-import time
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +8,7 @@ import pytest
 
 from milepost import RemoteCheckpointRecorder, Retention, ServiceUnavailable, SpoolFull, StepRecord
 from tests.rig.proxy import flipped
+from tests.rig.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -158,15 +159,17 @@ def test_a_full_spool_raises_and_what_it_had_taken_still_arrives(proxy, open_run
     assert_all_arrived(recorder, [1, 2, 3, 4])
 
 
-def test_with_no_usable_disk_logging_raises_and_the_end_says_what_is_lost(proxy, open_run, monkeypatch):
+def test_with_no_usable_disk_logging_raises_past_its_bound_and_the_end_says_what_is_lost(
+    proxy, open_run, monkeypatch
+):
     monkeypatch.setenv("MILEPOST_CACHE_DIR", "/dev/null/cache")
+    monkeypatch.setattr("milepost._telemetry.queue._MEMORY_BYTES", 2000)
     recorder = RemoteCheckpointRecorder(open_run())
     proxy.go_down()
     train(recorder, [1])
-    with pytest.raises(SpoolFull):
-        for step in range(2, 600):
-            recorder.run.log_step(StepRecord(step, 1.0))
-            time.sleep(0.05)
+    steps = itertools.count(2)
+    with pytest.raises(SpoolFull, match="telemetry is being lost"):
+        eventually(lambda: recorder.run.log_step(StepRecord(next(steps), 1.0)))
     with pytest.raises(ServiceUnavailable, match=r"lost.*the save at step 1, a batch of telemetry"):
         recorder.run.finish()
 

@@ -161,11 +161,17 @@ def test_proxy_settings_are_honoured(service, new_proxy, open_run, monkeypatch):
     assert len(proxy.chunks("PUT")) == len(STATE) + 1
     assert proxy.exchanges[0].headers["proxy-authorization"] == "Basic bWU6cEBzcw=="
     proxy.go_down()
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for exempt in ("127.0.0.1", "example.invalid, 10.0.0.0/8,127.0.0.0/8"):
+        monkeypatch.setenv("NO_PROXY", exempt)
+        assert_loads(RemoteCheckpointRecorder(open_run()))
+    proxy.mend()
+    proxy.exchanges.clear()
+    monkeypatch.setenv("NO_PROXY", "10.0.0.0/8,::1/128")
     assert_loads(RemoteCheckpointRecorder(open_run()))
+    assert proxy.exchanges
 
 
-@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"])
+@pytest.mark.parametrize("variable", ["MILEPOST_CA_FILE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"])
 def test_a_private_ca_is_trusted_only_when_named(
     variable, service, new_proxy, open_run, monkeypatch, tmp_path
 ):

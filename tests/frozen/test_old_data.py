@@ -1,7 +1,9 @@
 """What users stored with a release opens whole in every later one."""
 
+import contextlib
 import json
 import shutil
+import sqlite3
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from milepost import ExperimentRun, RemoteCheckpointRecorder, Retention, StepRecord
 from milepost._state.capture.snapshot import snapshot
 from milepost.results import Diff
+from milepost_core.analysis import points, thinning
 from tests.frozen import contents
 from tests.frozen.contents import PROJECT
 from tests.state.memory import exact
@@ -81,3 +84,29 @@ def test_its_store_alone_can_be_recovered(old, tmp_path):
     assert old.cli("admin", "recover").returncode == 0
     old.start()
     assert_checkpoints_are_whole(tmp_path)
+
+
+def test_its_telemetry_is_copied_to_the_store_after_an_upgrade(old):
+    old.start().stop()
+    (old.folder / "data/milepost.db").unlink()
+    assert old.cli("admin", "recover").returncode == 0
+    old.start()
+    run = reader("run").run
+    assert (run.steps(), [message.text for message in run.messages()]) == (contents.STEPS, ["a message"])
+
+
+def test_a_loss_that_was_not_finite_before_the_upgrade_is_still_a_divergence(old):
+    steps = np.arange(100_000)
+    history = points.build(
+        points.STEP_ROW, steps, [(1.0, 1.0, np.nan if step == 2 else 1.0) for step in steps]
+    )
+    with contextlib.closing(sqlite3.connect(old.folder / "data/milepost.db")) as database, database:
+        database.execute("DELETE FROM blocks WHERE series = ''")
+        (run_id,) = database.execute("SELECT id FROM runs WHERE name = 'run'").fetchone()
+        for part in np.split(history, 100):
+            row = run_id, *part["step"][[0, -1]].tolist(), thinning.extremes(part).tobytes(), part.tobytes()
+            database.execute("INSERT INTO blocks VALUES (?, '', 1, ?, ?, ?, ?)", row)
+    old.start()
+    with contextlib.closing(sqlite3.connect(old.folder / "data/milepost.db")) as database:
+        assert database.execute("SELECT broken_step FROM blocks WHERE broken_step").fetchall() == [(2,)]
+    assert reader("run").entry(healthy=True).step == 1

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import uuid
@@ -68,3 +69,26 @@ class Postgres(Server):
     def __exit__(self, *_):
         self.stop()
         shutil.rmtree(self.folder)
+
+
+class PgBouncer(Server):
+    """In transaction mode, with fewer connections than the service has."""
+
+    def __init__(self, postgres):
+        debians = Path("/usr/sbin/pgbouncer")
+        self.program = debians if debians.exists() else program("pgbouncer", "apt-get install pgbouncer")
+        super().__init__(tempfile.mkdtemp(dir=postgres.folder))
+        self.folder.chmod(0o755)
+        self.port, self.as_user = free_ports(), postgres.as_user
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n"
+        )
+
+    def launch(self):
+        self.spawn([self.program, self.folder / "pgbouncer.ini"], **self.as_user)
+
+    def is_ready(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0

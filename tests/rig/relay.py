@@ -7,6 +7,7 @@ import select
 import socket
 import struct
 import threading
+import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -18,6 +19,11 @@ class Answer:
     status: int
     headers: list
     body: bytes
+    # The body trickles out over this long.
+    secs: float = 0
+
+
+BUSY = Answer(503, [], b"<Error><Code>SlowDown</Code></Error>")
 
 
 @dataclass
@@ -106,7 +112,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             for name, value in passed.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(answer.body)
+            body = b"" if self.command == "HEAD" else answer.body
+            step = len(body) // (10 if answer.secs else 1) + 1
+            for at in range(0, len(body), step):
+                time.sleep(answer.secs / 10)
+                self.wfile.write(body[at : at + step])
             if self.command != "HEAD" and len(answer.body) < length:
                 self.connection.shutdown(socket.SHUT_WR)  # a clean end, which is harder to notice
 

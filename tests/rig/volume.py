@@ -12,10 +12,10 @@ _ROOM = "4g"
 class Volume:
     """A tmpfs of its own where this user may mount one. Elsewhere, the process may not grow any file."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, room=_ROOM):
+        self.folder, self._room = folder, room
         folder.mkdir(parents=True)
-        self.mounted = self._mount("-t", "tmpfs", "-o", f"size={_ROOM}", "tmpfs")
+        self.mounted = self._mount("-t", "tmpfs", "-o", f"size={room}", "tmpfs")
         (folder / ".ballast").write_bytes(b"to a tmpfs, a size of nothing means no limit")
 
     @contextlib.contextmanager
@@ -30,7 +30,7 @@ class Volume:
             yield
         finally:
             if self.mounted:
-                self._mount("-o", f"remount,size={_ROOM}")
+                self._mount("-o", f"remount,size={self._room}")
             else:
                 with contextlib.suppress(ProcessLookupError):
                     resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)

@@ -87,7 +87,7 @@ def test_an_abandoned_upload_is_cleared_once_its_lease_expires(collector, new_pr
     proxy = new_proxy(collector.service.url)
     recorder = recorder_of(open_run(url=proxy.url))
     for seed, last_call in enumerate(("/confirmations", "/commit")):
-        proxy.fault(lambda exchange, last=last_call: exchange.path.endswith(last), lambda *_: None)
+        proxy.fault(lambda e, last=last_call: e.path.endswith(last) or e.method == "DELETE", lambda *_: None)
         with pytest.raises(ServiceUnavailable):
             recorder.record(weights(seed))
     collector.collect()

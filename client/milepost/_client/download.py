@@ -15,6 +15,7 @@ from milepost_core.engine import reader
 from milepost_core.engine.reader import ChunkCache, ChunkSource
 from milepost_core.engine.tensors import Write
 from milepost_core.engine.workers import Buffer
+from milepost_core.format.boxes import Box
 from milepost_core.format.chunk import Bytes
 from milepost_core.protocol.catalog import Lease, Selector
 from milepost_core.protocol.retry import repeating
@@ -31,9 +32,12 @@ class Checkpoint:
         self.manifest = reader.read_manifest(self.source, lease.manifest)
 
     def read(
-        self, sinks: Mapping[int, Write], cache: ChunkCache, advance: Callable[[int], None] = lambda _: None
+        self,
+        sinks: Mapping[tuple[int, Box], Write],
+        cache: ChunkCache,
+        advance: Callable[[int], None] = lambda _: None,
     ) -> None:
-        reader.read(self.manifest, reader.into_tensors(self.manifest, sinks), self.source, cache, advance)
+        reader.read(self.manifest, reader.into_boxes(self.manifest, sinks), self.source, cache, advance)
 
 
 @contextlib.contextmanager

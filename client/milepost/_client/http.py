@@ -5,7 +5,7 @@ import re
 import ssl
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
@@ -14,12 +14,13 @@ import urllib3
 from milepost.errors import InvalidRequest, ServiceUnavailable
 from milepost_core.engine.workers import THREADS, Buffer
 from milepost_core.protocol import digests
+from milepost_core.protocol.proxies import is_exempt
 from milepost_core.protocol.retry import Transient
 from milepost_core.protocol.uploads import MAX_OBJECT_BYTES
 
 _PART_BYTES = 512 << 10
 _SLOWEST_BYTES_A_SEC = 1000
-_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
+_CA_VARIABLES = ("MILEPOST_CA_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,7 @@ class Http:
         timeout_secs: float,
         body: memoryview | None = None,
         into: Buffer | None = None,
+        on_part: Callable[[], None] = lambda: None,
     ) -> Reply:
         """Raises `Transient` for whatever is worth another try. A redirect is never followed."""
         parts = urlsplit(url)
@@ -61,7 +63,7 @@ class Http:
             response = self._pool(parts.scheme, parts.netloc).urlopen(
                 method,
                 url,
-                body=None if body is None else _parts(body),
+                body=None if body is None else _parts(body, on_part),
                 headers=headers,
                 redirect=False,
                 retries=False,
@@ -78,9 +80,11 @@ class Http:
         except (urllib3.exceptions.HTTPError, OSError) as error:
             cause = _root_cause(error)
             if isinstance(cause, ssl.SSLCertVerificationError):
-                hint = "name your CA's file in SSL_CERT_FILE"
+                hint = "name your CA's file in MILEPOST_CA_FILE"
                 raise ServiceUnavailable(f"cannot trust {place}: {cause.verify_message}; {hint}") from None
-            raise Transient(f"cannot reach {place}: {cause}") from None
+            raise Transient(
+                f"cannot reach {place}: {cause}", timed_out=isinstance(cause, TimeoutError)
+            ) from None
         if reply.status in (408, 425, 429) or reply.status >= 500:
             wait = response.headers.get("Retry-After", "")
             raise Transient(f"{place} answered {excerpt(reply)}", float(wait) if wait.isdecimal() else 0)
@@ -101,11 +105,7 @@ class Http:
         return self._pools.get(key) or self._pools.setdefault(key, self._new_pool(scheme, host))
 
     def _new_pool(self, scheme: str, host: str) -> urllib3.PoolManager:
-        proxies = (
-            {}
-            if host == self._direct_to or urllib.request.proxy_bypass(host)
-            else urllib.request.getproxies()
-        )
+        proxies = {} if host == self._direct_to or is_exempt(host) else urllib.request.getproxies()
         size, tls = 2 * THREADS + 4, _tls() if scheme == "https" else None
         if not (proxy := proxies.get(scheme) or proxies.get("all")):
             return urllib3.PoolManager(maxsize=size, ssl_context=tls)
@@ -132,7 +132,7 @@ def excerpt(reply: Reply) -> str:
 
 
 def _tls() -> ssl.SSLContext:
-    """The system's CAs (or SSL_CERT_FILE's), and those that other tools have been told to trust."""
+    """The system's CAs (or SSL_CERT_FILE's), and those that the variables name besides."""
     context = ssl.create_default_context()
     for name in _CA_VARIABLES:
         if path := os.environ.get(name):
@@ -143,10 +143,11 @@ def _tls() -> ssl.SSLContext:
     return context
 
 
-def _parts(body: memoryview) -> Iterator[bytes]:
+def _parts(body: memoryview, on_part: Callable[[], None]) -> Iterator[bytes]:
     """In parts, so that the timeout applies to a stall and not to a slow link."""
     for start in range(0, len(body), _PART_BYTES):
         yield body[start : start + _PART_BYTES]  # type: ignore[misc]
+        on_part()
 
 
 def _read(response: urllib3.BaseHTTPResponse, into: Buffer, timeout_secs: float) -> memoryview:

@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ import platformdirs
 from milepost.errors import AuthError, InvalidRequest
 
 DEFAULT_URL = "http://127.0.0.1:8470"
+# Stands for a folder in the home of an account that has none. Nothing can be read or made there.
+NO_HOME = Path(os.devnull) / "no-home-folder"
 
 _USER_FILE = "config.toml"
 _LOCAL_SERVER_FILE = "local-server.json"
@@ -65,11 +68,7 @@ def remember_login(login: Endpoint) -> Path:
 
 
 def cache_dir() -> Path:
-    return (
-        Path(os.environ.get("MILEPOST_CACHE_DIR") or platformdirs.user_cache_path("milepost"))
-        .expanduser()
-        .absolute()
-    )
+    return _folder("MILEPOST_CACHE_DIR", platformdirs.user_cache_path)
 
 
 def cache_bytes() -> int:
@@ -92,9 +91,14 @@ def retry_secs() -> float:
 
 
 def _config_dir() -> Path:
-    return Path(
-        os.environ.get("MILEPOST_CONFIG_DIR") or platformdirs.user_config_path("milepost")
-    ).expanduser()
+    return _folder("MILEPOST_CONFIG_DIR", platformdirs.user_config_path)
+
+
+def _folder(variable: str, default: Callable[[str], Path]) -> Path:
+    try:
+        return Path(os.environ.get(variable) or default("milepost")).expanduser().absolute()
+    except RuntimeError:
+        return NO_HOME
 
 
 def _write_secret(name: str, text: str) -> Path:

@@ -75,15 +75,16 @@ class Transport:
         headers: Mapping[str, str],
         body: memoryview | None = None,
         into: Buffer | None = None,
+        on_part: Callable[[], None] = lambda: None,
     ) -> Reply:
-        """A request to the store. It never carries the token."""
+        """A request to the store. It never carries the token. `on_part` is called as the body goes out."""
         url = url if re.match(r"[\w+.-]+:", url) else f"{self.url}/{url}"
         lines = (f"{name}: {value}" for name, value in headers.items())
         if not (_is_http(url) and all(map(_HEADER_LINE.fullmatch, lines))):
             raise self._strange("it has signed a request that is not HTTP")
         timeouts = self._timeouts()
         return retrying(
-            lambda: self.http.send(method, url, headers, next(timeouts), body, into), self.retry_secs
+            lambda: self.http.send(method, url, headers, next(timeouts), body, into, on_part), self.retry_secs
         )
 
     def _call(self, returns: type[_T], method: str, path: str, body: Any = None, **query: Any) -> _T:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from milepost._client.http import excerpt
 from milepost._client.routes import RunClient
@@ -29,8 +29,8 @@ _CONFIRM_SECS, _CONFIRM_OBJECTS = 2, 256
 class Uploader:
     """A call to the service costs about as much as encoding a chunk, so it makes as few as it can."""
 
-    def __init__(self, client: RunClient, upload_id: str) -> None:
-        self._client, self._id = client, upload_id
+    def __init__(self, client: RunClient, upload_id: str, on_part: Callable[[], None] = lambda: None) -> None:
+        self._client, self._id, self._on_part = client, upload_id, on_part
         opened = client.open_upload(upload_id)
         self.entry, self._checksum = opened.entry, opened.checksum
         self._lease = contextlib.ExitStack()
@@ -88,7 +88,9 @@ class Uploader:
             self._streak = 0
         sent = {}
         for put in (put for put in signed.puts if put.digest in waiting):
-            reply = self._client.signed("PUT", put.url, put.headers, waiting[put.digest][0].data.data)
+            reply = self._client.signed(
+                "PUT", put.url, put.headers, waiting[put.digest][0].data.data, on_part=self._on_part
+            )
             if not reply.ok:
                 reason = f"it answers {excerpt(reply)}"
                 break

@@ -32,7 +32,7 @@ class RankSave:
             dataclasses.replace(request, policy=policy),
             connection.session().outbox.telemetry,
         )
-        self.driver = ClientSave(connection.client, self._saver, request, telemetry, is_joint=True)
+        self.driver = ClientSave(connection.client, self._saver, request, telemetry)
 
     def send(self, picks: Sequence[Pick], shards: Snapshot) -> Part:
         self._sent, delta_from = self.driver.send(shards, self._writer)

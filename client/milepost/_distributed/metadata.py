@@ -52,7 +52,7 @@ class RankMetadata:
             tensors.append(HeldTensor(tensor.dtype, tensor.shape, mesh, shards))
             if ranks > len(mesh or [0]):
                 digests += [(each[1], out) for each, (_, out) in zip(_shards(tensor), shards, strict=True)]
-        workers.run(digests, lambda: functools.partial(_hash, Buffer(_WINDOW_BYTES)))
+        workers.run(digests, lambda: functools.partial(_hash, Buffer(_WINDOW_BYTES)), snapshot.threads)
         return cls(snapshot.tree, tensors)
 
     def picks(self) -> list[Pick]:

@@ -50,7 +50,8 @@ def load(
         ]
         size = sum(span.length for span, _, _ in wanted)
         with progress(f"loading {reference(entry)}", size) as advance:
-            stage(lambda: reader.read(manifest, wanted, checkpoint.source, connection.saver.cache, advance))
+            source, cache = checkpoint.source, connection.saver.cache
+            stage(lambda: reader.read(manifest, wanted, source, cache, advance, restore.is_thread_bound))
     _remember(connection, client, checkpoint)
     return stage(restore.finish), CheckpointEntry._holding(entry, manifest)
 

@@ -1,9 +1,11 @@
 """The folder that the cache and the spool share, and its bound, which all processes keep together."""
 
 import contextlib
+import logging
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,9 @@ from milepost._client import settings
 from milepost._queue.locks import FileLock
 
 DRAFT_SUFFIX = ".draft"
+
+_warned: dict[Path, object] = {}
+_log = logging.getLogger("milepost")
 
 
 class NoRoom(OSError):
@@ -35,6 +40,36 @@ class Disk:
     @property
     def spools(self) -> Path:
         return self.root / "spool"
+
+    def problem(self) -> str | None:
+        """Why the folder cannot be used, if it cannot."""
+        try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(self.root / "usage"), tempfile.TemporaryFile(dir=self.root, buffering=0) as file:
+                file.write(b"probe")
+                os.fsync(file.fileno())  # a network file system reports a quota only now
+        except OSError as error:
+            return (
+                "this account has no home folder"
+                if self.root == settings.NO_HOME
+                else f"{self.root}: {error.strerror}"
+            )
+        return None
+
+    def check(self) -> None:
+        """Warn now, and not in the first outage."""
+        if cause := self.problem():
+            self.warn_once(
+                f"the cache folder cannot be used ({cause}). Every save will be full, and none can wait on "
+                "disk during an outage. Set MILEPOST_CACHE_DIR to a local folder"
+            )
+
+    def warn_once(self, message: str) -> None:
+        if _warned.setdefault(self.root, mine := object()) is mine:
+            _log.warning("milepost: %s", message)
+
+    def empty_cache(self) -> None:
+        shutil.rmtree(self.chunks, ignore_errors=True)
 
     @contextlib.contextmanager
     def creating(self, path: Path, size: int, keep_free: int = 0) -> Iterator[BinaryIO]:

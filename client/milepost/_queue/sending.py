@@ -19,6 +19,9 @@ _T = TypeVar("_T", bound=Task)
 _TICK_SECS = 1
 # How long a background request is retried before its task goes to the spool.
 _RETRY_SECS = 2
+# A silent link fails only after a long timeout, and a job may be killed before then. So a task goes to the
+# spool once nothing has moved for a while, or, in a job that is stopping, unless it is sent very soon.
+_SILENCE_SECS, _STOPPING_SECS = 8, 2
 _log = logging.getLogger("milepost")
 
 
@@ -28,20 +31,27 @@ class Outage:
     def __init__(self, run: Address, spool: Spool) -> None:
         self._run, self._spool = run, spool
         self._held_up: set[object] = set()
+        self._failures = 0
         self._lock = threading.Lock()
 
     def begin(self, queue: object, error: RecorderError) -> None:
         with self._lock:
             if not self._held_up:
-                where = self._spool.root
+                self._failures, where = 0, self._spool.root if self._spool.is_usable else "memory"
                 _log.warning(
                     "milepost: %s. Training goes on; what is not stored yet waits in %s", error, where
                 )
             self._held_up.add(queue)
 
+    def note_failure(self) -> None:
+        self._failures += 1
+
     def end(self, queue: object) -> None:
         with self._lock:
-            if self._held_up == {queue}:
+            if self._held_up == {queue} and self._failures:
+                message = "milepost: nothing waits for %s any more, but %d save(s) or batch(es) have failed"
+                _log.warning(message, self._run, self._failures)
+            elif self._held_up == {queue}:
                 _log.warning("milepost: all that was waiting for %s is stored", self._run)
             self._held_up.discard(queue)
 
@@ -59,6 +69,7 @@ class SendQueue(abc.ABC, Generic[_T]):
         self._changed = threading.Condition()
         self._wake = threading.Event()
         self._stopped = False
+        self.progress_at = 0.0
         self._thread = threading.Thread(target=self._work, name="milepost-sender", daemon=True)
 
     @abc.abstractmethod
@@ -88,6 +99,19 @@ class SendQueue(abc.ABC, Generic[_T]):
             self._tasks.append(task)
         self._wake.set()
 
+    def note_progress(self, _: int = 0) -> None:
+        self.progress_at = time.monotonic()
+
+    def is_overdue(self, stopping: bool) -> bool:
+        """Whether what is in memory should go to the spool, though no try has failed yet."""
+        waiting = [task.made_at for task in self.tasks() if task.in_memory and task.can_be_spooled]
+        return bool(waiting) and self._is_late(min(waiting), stopping)
+
+    def _is_late(self, made_at: float, stopping: bool) -> bool:
+        if stopping:
+            return time.monotonic() - made_at > _STOPPING_SECS
+        return time.monotonic() - max(made_at, self.progress_at) > _SILENCE_SECS
+
     def spill(self) -> SpoolFull | None:
         """Move the tasks to the spool. Returns the error, if it has no room for all."""
         try:
@@ -115,13 +139,13 @@ class SendQueue(abc.ABC, Generic[_T]):
         if failures:
             raise failures[0]
 
-    def drain(self, retry_secs: float, timeout: float | None = None) -> None:
-        """Wait for the tasks queued so far. Raises the problem once tries have failed for that long."""
+    def drain(self, retry_secs: float, timeout: float | None = None, until: int = -1) -> None:
+        """Wait for the tasks queued so far, up to that index. Raises once tries have failed for that long."""
         if self.is_caller():  # it cannot wait for itself
             return
         started = time.monotonic()
         with self._changed:
-            last, failed_tries = self._tasks[-1] if self._tasks else None, self._failed_tries
+            last, failed_tries = self._tasks[until] if self._tasks else None, self._failed_tries
             stuck_since = started if self.problem else None
             self._wake.set()
             while last is not None and last in self._tasks:
@@ -172,10 +196,12 @@ class SendQueue(abc.ABC, Generic[_T]):
                 return False
             if not isinstance(error, FileNotFoundError):
                 task.dispose(delivered=False)
+            self._outage.note_failure()
             self._fail(task, error)
         else:
             task.dispose(delivered=True)
             task.settle(result)
+        self.note_progress()
         with self._changed:
             self._tasks.popleft()
             self.problem = None

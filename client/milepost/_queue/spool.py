@@ -1,12 +1,13 @@
 """The spool: what could not be sent yet, on disk. Each writer has a folder, locked while it lives."""
 
 import contextlib
+import errno
 import os
 import secrets
-import shutil
+import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -25,7 +26,8 @@ SAVE, LOG, REFUSED = ".save", ".log", ".refused"
 
 _MAGIC = b"MPSP\x01"
 _DIGEST_BYTES = 32
-_ORIGIN = "run.json"
+_ORIGIN, _LOCK = "run.json", "lock"
+_ABANDONED_SECS = 86400
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,15 @@ class Origin:
     address: Address
     run_id: str
     contact_at: float = 0.0
+    # The writer's machine. On a shared home, its lock may mean nothing on another.
+    host: str | None = None
 
 
 class Spool:
-    """One folder. It exists from the first write until it is closed empty."""
+    """One folder. It exists from the first write until it is closed empty.
+
+    Others may remove it meanwhile: a purge of old files, or a process on another machine that has sent it.
+    """
 
     def __init__(self, disk: Disk, origin: Origin, folder: Path | None = None) -> None:
         self.origin, self.root = origin, disk.spools
@@ -58,14 +65,20 @@ class Spool:
                 found.append(cls(disk, wire.parse(Origin, orjson.loads(path.read_bytes())), path.parent))
         return sorted(found, key=lambda spool: spool.origin.contact_at)
 
+    @property
+    def is_usable(self) -> bool:
+        return self._disk.problem() is None
+
     def adopt(self) -> bool:
         """Take the folder over, unless a living process has it."""
-        lock = FileLock(self.folder / "lock")
-        with contextlib.suppress(FileNotFoundError):
+        lock = FileLock(self.folder / _LOCK)
+        with contextlib.suppress(OSError):
             if lock.acquire(wait=False):
                 self._ownership = lock
+                is_dead = self.origin.host in (None, socket.gethostname())
                 for draft in self.files(DRAFT_SUFFIX):
-                    draft.unlink()
+                    if is_dead or time.time() - draft.stat().st_mtime > _ABANDONED_SECS:
+                        draft.unlink()
         return self._ownership is not None
 
     def requeue_refused_saves(self) -> None:
@@ -91,19 +104,38 @@ class Spool:
                 total += path.stat().st_size
         return total
 
-    def write(self, number: int, suffix: str, size: int, parts: Iterable[bytes | memoryview]) -> Path:
-        """Store a body of `size` bytes, with a digest that `open_body` will check."""
-        path, digest = self.folder / f"{number:012d}{suffix}", blake3.blake3()
+    def progress(self) -> int | None:
+        """A value that changes whenever the folder's owner gets on with sending it."""
+        with contextlib.suppress(OSError):
+            return self.folder.stat().st_mtime_ns
+        return None
+
+    def tend(self, has_progressed: bool) -> None:
+        """Keep the folder where others will find it, and show them that it is being sent."""
+        with contextlib.suppress(OSError):
+            if self._ownership and self.files(SAVE, LOG):
+                self._claim(only_if_owned=True)
+                if has_progressed:
+                    os.utime(self.folder)
+
+    def write(
+        self, number: int, suffix: str, body: Callable[[], tuple[int, Iterable[bytes | memoryview]]]
+    ) -> Path:
+        """Store a body, which is a size and the parts, with a digest that `open_body` will check."""
+        path = self.folder / f"{number:012d}{suffix}"
         try:
-            self._create()
-            with self._disk.creating(path, len(_MAGIC) + size + _DIGEST_BYTES) as file:
-                file.write(_MAGIC)
-                for part in parts:
-                    digest.update(part)
-                    file.write(part)
-                file.write(digest.digest())
+            try:
+                self._write(path, *body())
+            except OSError as error:
+                if error.errno in (errno.EDQUOT, errno.ENOSPC):  # a user's quota shows in no free space
+                    self._disk.empty_cache()
+                elif error.errno != errno.ENOENT:
+                    raise
+                self._write(path, *body())
         except OSError as error:
-            raise SpoolFull(f"the spool in {self.root} cannot take {size:,} bytes more: {error}") from error
+            raise SpoolFull(
+                f"the spool in {self.root} cannot take {body()[0]:,} bytes more: {error}"
+            ) from error
         with self._lock:
             self._unsynced |= {path, self.folder, self.folder / _ORIGIN, self.root}
         return path
@@ -122,23 +154,47 @@ class Spool:
         with self._lock:
             if self._ownership:
                 if not self.files(SAVE, LOG, REFUSED):
-                    shutil.rmtree(self.folder, ignore_errors=True)
+                    self._remove()
                 self._ownership.release()
                 self._ownership = None
 
-    def _create(self) -> None:
+    def _write(self, path: Path, size: int, parts: Iterable[bytes | memoryview]) -> None:
+        digest = blake3.blake3()
+        self._claim()
+        with self._disk.creating(path, len(_MAGIC) + size + _DIGEST_BYTES) as file:
+            file.write(_MAGIC)
+            for part in parts:
+                digest.update(part)
+                file.write(part)
+            file.write(digest.digest())
+        self._claim()
+
+    def _claim(self, only_if_owned: bool = False) -> None:
+        """Make the folder, its lock and its origin, or whichever of them has gone."""
         with self._lock:
+            if only_if_owned and not self._ownership:
+                return
+            if self._ownership and not (self.folder / _LOCK).exists():
+                self._ownership.release()
+                self._ownership = None
             if self._ownership is None:
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                # Locked before it says whose it is, so that nobody adopts it in between.
-                lock = FileLock(self.folder / "lock")
-                lock.acquire()
-                try:
-                    (self.folder / _ORIGIN).write_bytes(wire.dumps(self.origin))
-                except OSError:
-                    lock.release()
-                    raise
-                self._ownership = lock
+                # It is locked before it says whose it is, so that nobody adopts it in between.
+                lock = FileLock(self.folder / _LOCK)
+                self._ownership = lock if lock.acquire(wait=False) else None
+            if not (origin := self.folder / _ORIGIN).exists() or not origin.stat().st_size:
+                origin.write_bytes(wire.dumps(self.origin))
+
+    def _remove(self) -> None:
+        """File by file, so that what a writer on another machine has just added stays."""
+        for name in (_ORIGIN, _LOCK):
+            with contextlib.suppress(OSError):
+                (self.folder / name).unlink()
+        with contextlib.suppress(OSError):
+            if any(self.folder.iterdir()):
+                (self.folder / _ORIGIN).write_bytes(wire.dumps(self.origin))
+            else:
+                self.folder.rmdir()
 
 
 def open_body(path: Path) -> tuple[BinaryIO, int]:

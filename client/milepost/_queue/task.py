@@ -4,6 +4,7 @@ import abc
 import contextlib
 import itertools
 import threading
+import time
 from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
@@ -30,6 +31,7 @@ class Task(abc.ABC):
         self.future: Future[Any] = Future()
         self.future.set_running_or_notify_cancel()
         self._spool, self._number = spool, next(_numbers)
+        self.made_at = time.monotonic()
         self._over = False
         self._spilling = threading.Lock()
 
@@ -56,10 +58,13 @@ class Task(abc.ABC):
                 raise _AlreadySent
             return part
 
+        def body() -> tuple[int, Iterable[bytes | memoryview]]:
+            size, parts = self._body()
+            return size, map(unless_sent, parts)
+
         with self._spilling, contextlib.suppress(_AlreadySent):
             if self.can_be_spooled and self.in_memory:
-                size, parts = self._body()
-                self.path = self._spool.write(self._number, self.suffix, size, map(unless_sent, parts))
+                self.path = self._spool.write(self._number, self.suffix, body)
             if self.path:  # an earlier call may have been interrupted just here
                 self._leave_memory()
 
@@ -68,6 +73,13 @@ class Task(abc.ABC):
         # A callback runs on the sender's thread, which must survive even one that calls sys.exit().
         with contextlib.suppress(InvalidStateError, SystemExit, KeyboardInterrupt):
             (self.future.set_exception if isinstance(outcome, Exception) else self.future.set_result)(outcome)
+
+    def withdraw(self) -> bool:
+        """Stop reading its memory. Returns whether it is in the spool, and so can still be sent."""
+        self._over = True
+        with self._spilling:
+            self._over = self.path is None
+        return not self._over
 
     def dispose(self, delivered: bool) -> None:
         """It will not be sent again. A spooled one that the service refused is set aside, not deleted."""

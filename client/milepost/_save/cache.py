@@ -1,11 +1,12 @@
 """Raw chunks on the local disk, for later saves to be subtracted from. Losing any of it loses nothing."""
 
 import contextlib
+import errno
 import logging
 import os
 from dataclasses import dataclass
 
-from milepost._queue.disk import Disk
+from milepost._queue.disk import Disk, NoRoom
 from milepost_core.engine.reader import ChunkCache
 from milepost_core.engine.workers import Buffer
 from milepost_core.format.chunk import MAX_CHUNK_BYTES, Bytes, digest_of
@@ -52,3 +53,11 @@ class Cache(ChunkCache):
                     file.write(raw.data)
         except OSError as error:
             _log.debug("milepost: a chunk was not cached: %s", error)
+            # A purge of the folder, or a spool that needs the room, soon passes.
+            if error.errno not in (None, errno.ENOENT) or (
+                isinstance(error, NoRoom) and not any(self.disk.spools.glob("*/*.save"))
+            ):
+                self.disk.warn_once(
+                    f"the cache in {self.disk.root} takes no more ({error}), so saves will store fewer "
+                    "differences. Make room, or set MILEPOST_CACHE_DIR"
+                )

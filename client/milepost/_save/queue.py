@@ -1,5 +1,6 @@
 """The queue of a run's saves."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,9 +13,10 @@ from milepost._save.staging import Staging
 from milepost._save.task import SaveTask
 from milepost._telemetry.queue import TelemetryQueue
 from milepost.entry import CheckpointEntry
-from milepost.errors import InvalidRequest, RecorderError, SpoolFull
+from milepost.errors import InvalidRequest, RecorderError, ServiceUnavailable, SpoolFull
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot
+from milepost_core.protocol.catalog import Selector
 
 
 class SaveQueue(SendQueue[SaveTask]):
@@ -29,13 +31,40 @@ class SaveQueue(SendQueue[SaveTask]):
         # None while a copy is being made, and once closing has begun.
         self._staging: Staging | None = Staging()
         self._closing = False
+        self._blocking: set[SaveTask] = set()
 
     def save(
         self, snapshot: Snapshot, request: SaveRequest, advance: Callable[[int], None]
     ) -> CheckpointEntry:
-        """Save on the calling thread, after the saves before it."""
-        self.drain(self._client.retry_secs)
-        return self._save(self._client, request, snapshot, advance)
+        """Save on the calling thread, after the saves before it.
+
+        If the job is stopping, the save may also be put in the spool. It then outlives a failure here.
+        """
+        task = SaveTask(self._spool, (request, snapshot))
+        task.can_be_spooled = not snapshot.is_thread_bound
+        self._blocking.add(task)
+        try:
+            self.drain(self._client.retry_secs)
+            entry = self._save(self._client, request, snapshot, advance, resumable=False)
+        except (ServiceUnavailable, KeyboardInterrupt):
+            self._blocking.discard(task)
+            if task.withdraw():
+                self.put(task)
+            raise
+        except BaseException:
+            task.dispose(delivered=True)
+            raise
+        finally:
+            self._blocking.discard(task)
+        task.dispose(delivered=True)
+        return entry
+
+    def spool_blocking_saves(self) -> None:
+        """Their callers are waiting, so their live tensors can be read."""
+        for task in list(self._blocking):
+            if self._is_late(task.made_at, stopping=True):
+                with contextlib.suppress(RecorderError):
+                    task.spill()
 
     def save_later(
         self,
@@ -66,17 +95,26 @@ class SaveQueue(SendQueue[SaveTask]):
             self._closing, self._staging = True, None
 
     def _send(self, task: SaveTask) -> CheckpointEntry:
-        request, snapshot = task.contents()
-        return task.deliver(snapshot) if task.deliver else self._save(self._background, request, snapshot)
+        try:
+            request, snapshot = task.contents()
+        except FileNotFoundError:
+            # A process on another machine may have sent it, from a shared home whose locks are local.
+            if not task.request or not (entry := self._background.open_upload(task.request.id).entry):
+                raise
+            return CheckpointEntry(**vars(self._background.find(Selector(version=entry.version), True)))
+        if task.deliver:
+            return task.deliver(snapshot)
+        return self._save(self._background, request, snapshot, self.note_progress, resumable=True)
 
     def _save(
         self,
         client: RunClient,
         request: SaveRequest,
         snapshot: Snapshot,
-        advance: Callable[[int], None] = lambda _: None,
+        advance: Callable[[int], None],
+        resumable: bool,
     ) -> CheckpointEntry:
-        entry = ClientSave(client, self._saver, request, self._telemetry).save(snapshot, advance)
+        entry = ClientSave(client, self._saver, request, self._telemetry, resumable).save(snapshot, advance)
         self._saver.report(entry)
         return CheckpointEntry._holding(entry, snapshot)
 
@@ -85,10 +123,9 @@ class SaveQueue(SendQueue[SaveTask]):
         super()._hold_up(error)
 
     def _vacate_memory(self) -> None:
-        """The save in memory moves to the spool. If it cannot, all that is left is to wait for it."""
-        full = self.spill()
-        if any(task.in_memory for task in self.tasks()):
+        """The save in memory moves to the spool. If it cannot, wait until it can, or has been sent."""
+        while (full := self.spill()) or any(task.in_memory for task in self.tasks()):
             try:
-                self.drain(0)
+                self.drain(0, until=0)
             except RecorderError as error:
                 raise (SpoolFull(f"{error}; and {full}") if full else error) from None

@@ -79,23 +79,28 @@ class ClientSave(SaveDriver):
         saver: Saver,
         request: SaveRequest,
         telemetry: TelemetryQueue | None = None,
-        is_joint: bool = False,
+        resumable: bool = False,
     ) -> None:
-        super().__init__(request, saver.cache, saver.scratch, resumable=not is_joint)
-        self._client, self._saver, self._telemetry, self._is_joint = client, saver, telemetry, is_joint
+        super().__init__(request, saver.cache, saver.scratch, resumable)
+        self._client, self._saver, self._telemetry = client, saver, telemetry
+        self.sent: Manifest | None = None
+
+    def send(self, snapshot: Snapshot, writer: str = "") -> tuple[Manifest, int | None]:
+        self.sent, delta_from = super().send(snapshot, writer)
+        return self.sent, delta_from
 
     def commit(self, manifest: Manifest, delta_from: int | None) -> Entry:
         if self._telemetry:
             self._telemetry.settle()
         entry = super().commit(manifest, delta_from)
-        if not self._is_joint:  # each rank of a joint save remembers its own part
+        if manifest is self.sent:  # each rank of a joint save remembers its own part instead
             self._saver.remember(manifest, entry)
         if self._client.job:
             self._client.job.note_time(entry.created_at)
         return entry
 
     def _open(self) -> OpenUpload:
-        return Uploader(self._client, self.request.id)
+        return Uploader(self._client, self.request.id, lambda: self.advance(0))
 
     def _baselines(self, snapshot: Snapshot) -> Sequence[Baseline]:
         return self._saver.baselines(self._client, snapshot.nbytes > self.request.policy.threshold_bytes)

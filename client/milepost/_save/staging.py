@@ -51,7 +51,7 @@ class Staging:
                 task_bytes += min(step, size - offset)
         try:
             with CudaTensor.copying(direct):
-                workers.run(tasks, lambda: _copy)
+                workers.run(tasks, lambda: _copy, live.threads)
         except BaseException:
             self._let_go()  # after an interrupt, a worker may still be writing to it
             raise

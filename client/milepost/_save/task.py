@@ -19,7 +19,8 @@ from milepost.entry import CheckpointEntry
 from milepost.errors import IntegrityError
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot, TensorSource
-from milepost_core.format import tree
+from milepost_core.engine.workers import Buffer
+from milepost_core.format import dtypes, tree
 from milepost_core.format.members import Files
 from milepost_core.protocol import wire
 
@@ -41,6 +42,7 @@ class SaveTask(Task):
         deliver: Callable[[Snapshot], CheckpointEntry] | None = None,
     ) -> None:
         self.deliver, self.can_be_spooled = deliver, deliver is None
+        self.request = None if isinstance(source, Path) else source[0]
         self._spooled: _SpooledSave | None = None
         self._moving = threading.Lock()
         if isinstance(source, Path):
@@ -99,12 +101,12 @@ class SaveTask(Task):
 
 
 def _tensor_bytes(snapshot: Snapshot) -> Iterator[memoryview]:
-    buffer = memoryview(bytearray(_PART_BYTES))
+    buffer = Buffer(_PART_BYTES)
     for tensor in snapshot.tensors:
-        size = tensor.nbytes
-        for offset in range(0, size, _PART_BYTES):
-            part = buffer[: size - offset]
-            tensor.read(offset, part)  # staged bytes, which may be cut anywhere
+        size, itemsize = tensor.nbytes, dtypes.itemsize(tensor.dtype)
+        step = max(_PART_BYTES // itemsize, 1) * itemsize
+        for offset in range(0, size, step):
+            tensor.read(offset, part := buffer.take(min(step, size - offset)).data)
             yield part
 
 

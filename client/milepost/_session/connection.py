@@ -38,6 +38,8 @@ class Connection:
         self.writable, self.job = settings is not None, Job()
         self.client = ServiceClient(endpoint).run(address, self.job if self.writable else None)
         cache = Cache(Disk.configured(), filling=self.writable)
+        if self.writable:
+            cache.disk.check()
         self.opened = self.client.open(settings) if self.writable else self.client.info()
         self.saver = Saver(cache, self.opened.parent)
         self.job.run_id, self.job.attempt = self.opened.id, self.opened.attempt

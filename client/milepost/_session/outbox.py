@@ -1,9 +1,12 @@
 """All that one process has yet to send to one run."""
 
 import logging
+import socket
+import threading
 import time
 from dataclasses import dataclass
 
+from milepost import signals
 from milepost._client.job import Job
 from milepost._client.routes import RunClient
 from milepost._queue.sending import Outage
@@ -14,6 +17,7 @@ from milepost._save.task import SaveTask
 from milepost._telemetry.queue import TelemetryQueue, TelemetryTask
 from milepost.errors import RecorderError, ServiceUnavailable, SpoolFull
 
+_WATCH_SECS = 0.5
 _log = logging.getLogger("milepost")
 
 
@@ -36,7 +40,9 @@ class Outbox:
     def __init__(self, client: RunClient, job: Job, saver: Saver) -> None:
         assert job.run_id is not None
         self._client, self._disk = client, saver.cache.disk
-        self._spool = Spool(self._disk, Origin(client.url, client.address, job.run_id, job.stamp()))
+        self._spool = Spool(
+            self._disk, Origin(client.url, client.address, job.run_id, job.stamp(), socket.gethostname())
+        )
         self._adopted: list[Spool] = []
         outage = Outage(client.address, self._spool)
         self.telemetry = TelemetryQueue(client, self._spool, outage, job)
@@ -44,10 +50,13 @@ class Outbox:
         self.adopt_orphans()
         self.telemetry.start()
         self.saves.start()
+        # Whether the job is known to be about to end, though no `StopSignal` may have said so.
+        self.stopping, self._closed, self._watching = False, threading.Event(), threading.Lock()
+        threading.Thread(target=self._watch, name="milepost-watchdog", daemon=True).start()
 
-    def adopt_orphans(self) -> bool:
-        """Queue what dead processes left in the spool for this run. False if a living one still has some."""
-        complete = True
+    def adopt_orphans(self) -> list[Spool]:
+        """Queue what dead processes left in the spool for this run. Returns the spools of living ones."""
+        others = []
         for spool in Spool.every(self._disk):
             known = any(spool.folder == mine.folder for mine in (self._spool, *self._adopted))
             if known or spool.origin.run_id != self._spool.origin.run_id:
@@ -58,17 +67,21 @@ class Outbox:
                     self.telemetry.put(TelemetryTask(spool, path))
                 for path in spool.files(SAVE):
                     self.saves.put(SaveTask(spool, path))
-            elif spool.files(SAVE, LOG):
-                complete = False
-        return complete
+            else:
+                others.append(spool)
+        return others
 
     def catch_up(self) -> None:
         """Send all that this machine holds for the run, so that the service's answer is complete."""
-        deadline = time.monotonic() + self._client.retry_secs
-        while not self.adopt_orphans():
-            if time.monotonic() > deadline:
+        # Only what is there now: a job that trains on over a slow link may never have an empty spool.
+        awaited = {path for spool in self.adopt_orphans() for path in spool.files(SAVE, LOG)}
+        seen, moved_at = None, time.monotonic()
+        while busy := [spool for spool in self.adopt_orphans() if awaited & set(spool.files(SAVE, LOG))]:
+            if (progress := [spool.progress() for spool in busy]) != seen:
+                seen, moved_at = progress, time.monotonic()
+            elif time.monotonic() - moved_at > self._client.retry_secs + 2 * _WATCH_SECS:
                 raise ServiceUnavailable(
-                    f"another process is still sending its spool for {self._client.address}"
+                    f"another process has a spool for {self._client.address}, and is not getting it sent"
                 )
             time.sleep(0.2)
         self.telemetry.flush()
@@ -85,6 +98,7 @@ class Outbox:
     def close(self, timeout: float | None = None) -> None:
         """Send what can be sent, spool the rest, and raise unless all is stored. An interrupt also spools."""
         try:
+            self.stopping = True
             self.saves.refuse_more()
             for queue in (self.saves, self.telemetry):
                 self.telemetry.pack()  # a save's callback may have logged
@@ -104,14 +118,16 @@ class Outbox:
 
     def _shut(self) -> str:
         """Stop sending and leave the rest in the spool. Returns a sentence that says what became of it."""
+        self._closed.set()
         self.telemetry.stop()
         self.saves.stop()
         self._spill()
         for task in self.saves.tasks():
             task.settle(ServiceUnavailable(f"{task.what} was not stored when the run was closed"))
         full = self._spill()  # with what their callbacks have logged
-        for spool in (self._spool, *self._adopted):
-            spool.close()
+        with self._watching:
+            for spool in (self._spool, *self._adopted):
+                spool.close()
         saves, logs = self.saves.tasks(), self.telemetry.tasks()
         if lost := ", ".join(dict.fromkeys(task.what for task in saves + logs if task.in_memory)):
             return f"This is lost, because {full or 'a save of several ranks cannot be spooled'}: {lost}"
@@ -121,4 +137,24 @@ class Outbox:
         )
 
     def _spill(self) -> SpoolFull | None:
-        return self.telemetry.spill() or self.saves.spill()
+        first, second = self.telemetry.spill(), self.saves.spill()
+        return first or second
+
+    def _watch(self) -> None:
+        """The queues' own threads may be stuck in a request for a minute, and so cannot do this."""
+        progress_at = 0.0
+        while not self._closed.wait(_WATCH_SECS):
+            with self._watching:
+                if self._closed.is_set():
+                    return
+                stopping = self.stopping or signals.is_stopping()
+                if stopping:
+                    self.saves.spool_blocking_saves()
+                if self.saves.is_overdue(stopping):
+                    self._spill()
+                elif self.telemetry.is_overdue(stopping):
+                    self.telemetry.spill()
+                self._spool.sync()
+                before, progress_at = progress_at, max(self.saves.progress_at, self.telemetry.progress_at)
+                for spool in (self._spool, *self._adopted):
+                    spool.tend(has_progressed=progress_at > before)

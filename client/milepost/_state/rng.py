@@ -35,6 +35,8 @@ class RngState:
             state["torch"] = torch.get_rng_state().numpy()
             if torch.cuda.is_initialized():
                 state["cuda"] = [each.numpy() for each in torch.cuda.get_rng_state_all()]
+            if torch.backends.mps.is_available():
+                state["mps"] = torch.mps.get_rng_state().numpy()
         if place := ranks.place():
             state["rank"], state["world_size"] = place
         state["extras"] = [{"kind": generator_kind(each), "state": _get(each)} for each in self._extras]
@@ -73,7 +75,7 @@ class RngState:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         if "torch" in state:
-            _set_torch(state["torch"], state.get("cuda", []))
+            _set_torch(state["torch"], state.get("cuda", []), state.get("mps"))
         for generator, saved in zip(self._extras, state["extras"], strict=True):
             _set(generator, saved["state"])
 
@@ -122,11 +124,13 @@ def _set(generator: Any, state: Any) -> None:
         generator.set_state(torch_tensors.imported().from_numpy(state))
 
 
-def _set_torch(cpu: Any, cuda: list[Any]) -> None:
+def _set_torch(cpu: Any, cuda: list[Any], mps: Any) -> None:
     if (torch := torch_tensors.imported()) is None:
         warnings.warn("torch's generator is not restored, since torch has not been imported", stacklevel=3)
         return
     torch.set_rng_state(torch.from_numpy(cpu))
+    if mps is not None and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(torch.from_numpy(mps))
     if cuda and torch.cuda.is_available():
         # Before CUDA starts, torch would queue these and then run any queued seeding over them.
         torch.cuda.init()

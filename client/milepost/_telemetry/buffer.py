@@ -54,16 +54,22 @@ def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 
 def _series(logged: list[tuple[int, dict[str, Any]]]) -> Iterator[list[dict[str, Any]]]:
-    batch: dict[str, dict[str, Any]] = {}
-    count = 0
+    """Grouped by name first, so that the requests are as few as their limits allow."""
+    columns: dict[str, tuple[list[int], list[float | str]]] = collections.defaultdict(lambda: ([], []))
     for step, values in logged:
         for name, value in values.items():
-            if count == _VALUES_AT_A_TIME or (len(batch) == MAX_BATCH and name not in batch):
-                yield list(batch.values())
-                batch, count = {}, 0
-            series = batch.get(name) or batch.setdefault(name, {"name": name, "steps": [], "values": []})
-            series["steps"].append(step)
-            series["values"].append(wire.number(float(value)))
-            count += 1
+            steps, numbers = columns[name]
+            steps.append(step)
+            numbers.append(wire.number(float(value)))
+    batch: list[dict[str, Any]] = []
+    count = 0
+    for name, (steps, numbers) in columns.items():
+        for at in range(0, len(steps), _VALUES_AT_A_TIME):
+            part = slice(at, at + _VALUES_AT_A_TIME)
+            if count + len(steps[part]) > _VALUES_AT_A_TIME or len(batch) == MAX_BATCH:
+                yield batch
+                batch, count = [], 0
+            batch.append({"name": name, "steps": steps[part], "values": numbers[part]})
+            count += len(steps[part])
     if batch:
-        yield list(batch.values())
+        yield batch

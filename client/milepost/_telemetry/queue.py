@@ -1,6 +1,7 @@
 """The queue of a run's telemetry. It has a thread of its own, so that a long upload holds up no chart."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Iterable
@@ -15,36 +16,42 @@ from milepost._queue import spool
 from milepost._queue.sending import Outage, SendQueue
 from milepost._queue.spool import Spool
 from milepost._queue.task import Task
-from milepost._telemetry.buffer import Call, TelemetryBuffer
+from milepost._telemetry.buffer import TelemetryBuffer
 from milepost.errors import InvalidRequest, RecorderError, SpoolFull
 
 # How long a commit waits for the telemetry logged before it.
 _SETTLE_SECS = 30
 _PACK_SECS = 0.9
+# What may wait in memory while it can be neither sent nor spooled. That is some 700,000 step records.
+_MEMORY_BYTES = 64 << 20
+_log = logging.getLogger("milepost")
 
 
 class TelemetryTask(Task):
     suffix = spool.LOG
 
-    def __init__(self, folder: Spool, source: tuple[int | None, list[Call]] | Path) -> None:
+    def __init__(self, folder: Spool, source: bytes | Path) -> None:
         if isinstance(source, Path):
             super().__init__(folder, f"the telemetry in {source}", source)
             self._content = None
         else:
             super().__init__(folder, "a batch of telemetry")
-            self._content = {"attempt": source[0], "calls": source[1]}
+            self._content = source
+
+    @property
+    def memory_bytes(self) -> int:
+        return len(self._content or b"")
 
     def contents(self) -> Any:
         if content := self._content:
-            return content
+            return orjson.loads(content)
         assert self.path is not None
         file, size = spool.open_body(self.path)
         with file:
             return orjson.loads(file.read(size))
 
     def _body(self) -> tuple[int, Iterable[bytes]]:
-        data = orjson.dumps(self._content)
-        return len(data), [data]
+        return self.memory_bytes, [self._content or b""]
 
     def _leave_memory(self) -> None:
         self._content = None
@@ -61,10 +68,8 @@ class TelemetryQueue(SendQueue[TelemetryTask]):
         with self._packing:
             try:
                 if self.buffer:
-                    calls = self.buffer.take()
-                    self.put(
-                        TelemetryTask(self._spool, (self._job.attempt if self._job.trains else None, calls))
-                    )
+                    attempt = self._job.attempt if self._job.trains else None
+                    self._admit(orjson.dumps({"attempt": attempt, "calls": self.buffer.take()}))
             except Exception as error:  # such as a device's fault, on reading a logged tensor
                 self.failures.append(RecorderError(f"telemetry was lost: {error!r}"))
 
@@ -82,6 +87,16 @@ class TelemetryQueue(SendQueue[TelemetryTask]):
         self.pack()
         return super().spill()
 
+    def _admit(self, batch: bytes) -> None:
+        held = sum(task.memory_bytes for task in self.tasks())
+        if held and held + len(batch) > _MEMORY_BYTES and (full := super().spill()):
+            if not self.failures:
+                self.failures.append(
+                    SpoolFull(f"telemetry is being lost: {held:,} bytes wait in memory, and {full}")
+                )
+        else:
+            self.put(TelemetryTask(self._spool, batch))
+
     def _tick(self) -> None:
         if time.monotonic() >= self._pack_at:
             self._pack_at = time.monotonic() + _PACK_SECS
@@ -89,7 +104,13 @@ class TelemetryQueue(SendQueue[TelemetryTask]):
 
     def _send(self, task: TelemetryTask) -> None:
         client = self._background.as_visitor() if task.inherited else self._background
-        content, refusals = task.contents(), []
+        try:
+            content, refusals = task.contents(), []
+        except FileNotFoundError:
+            _log.warning(
+                "milepost: %s has gone from the spool: another machine has sent it, or it is lost", task.path
+            )
+            return
         for _, route, body in content["calls"]:
             try:
                 client.log(route.lstrip("/"), body, content["attempt"])
@@ -97,8 +118,3 @@ class TelemetryQueue(SendQueue[TelemetryTask]):
                 refusals.append(error)
         if refusals:
             raise refusals[0]
-
-    def _hold_up(self, error: RecorderError) -> None:
-        if (full := self.spill()) and not self.failures:
-            self.failures.append(full)
-        super()._hold_up(error)

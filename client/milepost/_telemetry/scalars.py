@@ -20,7 +20,7 @@ def capture(value: Any, field: str) -> Any:
             raise InvalidRequest(
                 f"{field} must be one real number, not a {value.dtype} tensor of {value.shape}"
             )
-        if value.is_cpu:
+        if value.is_cpu or value.is_mps:  # no other thread may touch an MPS tensor
             return float(value.item())
         return CudaScalar(value.detach(), field) if value.is_cuda else value.detach().clone()
     if isinstance(value, CudaScalar):

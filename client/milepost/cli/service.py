@@ -34,6 +34,8 @@ def gc(as_json: AsJson = False) -> None:
             "freeing {bytes_freed:,} bytes; "
             "{objects_waiting} object(s) wait for their URLs or the grace to expire".format(**done)
         )
+        if kept := done["bytes_left_as_versions"]:
+            note(f"The bucket keeps {kept:,} bytes as old versions, until a lifecycle rule expires them.")
 
 
 @admin.command()
@@ -61,7 +63,7 @@ def scrub(
 def recover(as_json: AsJson = False) -> None:
     """Rebuild an empty or restored database from the store. Exits with 1 if anything is not whole."""
     done = _commands().recover()
-    lines = [f"damaged journal entry: {key}" for key in done["damaged_records"]]
+    lines = [f"damaged: {key}" for key in done["damaged_records"]]
     lines += [f"cannot be loaded whole: {name}" for name in done["checkpoints_hit"]]
     summary = "the database now has {projects} project(s), {runs} run(s) and {checkpoints} checkpoint(s)"
     unneeded = "the database knows all that the store holds; nothing was changed"

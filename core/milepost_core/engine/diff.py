@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from milepost_core.engine.tensors import Write
 from milepost_core.format import dtypes
-from milepost_core.format.manifest import Manifest, StoredTensor
+from milepost_core.format.boxes import Box, spanning
+from milepost_core.format.manifest import Manifest
 from milepost_core.format.tree import tensor_indexes
 
-# A manifest, and a function that writes the tensors at these indexes to these sinks.
-Side: TypeAlias = tuple[Manifest, Callable[[Mapping[int, Write]], None]]
+# A manifest, and a function that writes these boxes of the tensors at these indexes to these sinks.
+Side: TypeAlias = tuple[Manifest, Callable[[Mapping[tuple[int, Box], Write]], None]]
 
-_BATCH_BYTES = 64 << 20
+_BATCH_BYTES = 32 << 20
 _ELEMENTS_AT_A_TIME = 1 << 18
 
 
@@ -72,11 +73,17 @@ def compare(before: Side, after: Side, distances: bool) -> Diff:
             diff.changed.append(name)
             if distances and dtypes.is_numeric(a.dtype) and dtypes.is_numeric(b.dtype):
                 pairs[name] = (old[name], new[name])
-    for batch in _batches(pairs, before[0]):
+    squares, largest = dict.fromkeys(pairs, 0.0), dict.fromkeys(pairs, 0.0)
+    for batch in _batches(pairs, before[0], after[0]):
         olds, news = (
-            _fetch(side, {pair[i] for pair in batch.values()}) for i, side in enumerate((before, after))
+            _fetch(side, {(pairs[name][i], box) for name, box in batch})
+            for i, side in enumerate((before, after))
         )
-        diff.distances.update({name: _distance(olds[a], news[b]) for name, (a, b) in batch.items()})
+        for name, box in batch:
+            more, most = _change(olds[pairs[name][0], box], news[pairs[name][1], box])
+            squares[name], largest[name] = squares[name] + more, float(np.maximum(largest[name], most))
+        del olds, news
+    diff.distances.update({name: Distance(math.sqrt(squares[name]), largest[name]) for name in pairs})
     return diff
 
 
@@ -89,26 +96,34 @@ def _file_prints(manifest: Manifest) -> dict[str, list[tuple[str, int, int]]]:
     }
 
 
-def _batches(pairs: dict[str, tuple[int, int]], manifest: Manifest) -> Iterator[dict[str, tuple[int, int]]]:
-    batch, size = {}, 0
-    for name, pair in pairs.items():
-        batch[name] = pair
-        if (size := size + manifest.tensors[pair[0]].nbytes) >= _BATCH_BYTES:
-            yield batch
-            batch, size = {}, 0
+def _batches(
+    pairs: dict[str, tuple[int, int]], old: Manifest, new: Manifest
+) -> Iterator[list[tuple[str, Box]]]:
+    """A large tensor comes in several boxes, so that memory does not grow with it."""
+    batch: list[tuple[str, Box]] = []
+    size = 0
+    for name, (a, b) in pairs.items():
+        shape, width = (
+            old.tensors[a].shape,
+            max(dtypes.itemsize(t.dtype) for t in (old.tensors[a], new.tensors[b])),
+        )
+        count, step = math.prod(shape), _BATCH_BYTES // width
+        for start in range(0, count, step):
+            for box in spanning(shape, start, min(start + step, count)) if shape else [Box((), ())]:
+                if batch and size + box.size * width > _BATCH_BYTES:
+                    yield batch
+                    batch, size = [], 0
+                batch.append((name, box))
+                size += box.size * width
     if batch:
         yield batch
 
 
-def _fetch(side: Side, indexes: set[int]) -> dict[int, NDArray[Any]]:
+def _fetch(side: Side, boxes: set[tuple[int, Box]]) -> dict[tuple[int, Box], NDArray[Any]]:
     manifest, read = side
-    arrays = {index: _allocate(manifest.tensors[index]) for index in indexes}
-    read({index: _sink(array) for index, array in arrays.items()})
+    arrays = {(i, box): np.empty(box.size, dtypes.numpy_dtype(manifest.tensors[i].dtype)) for i, box in boxes}
+    read({place: _sink(array) for place, array in arrays.items()})
     return arrays
-
-
-def _allocate(tensor: StoredTensor) -> NDArray[Any]:
-    return np.empty(math.prod(tensor.shape), dtypes.numpy_dtype(tensor.dtype))
 
 
 def _sink(array: NDArray[Any]) -> Write:
@@ -118,7 +133,8 @@ def _sink(array: NDArray[Any]) -> Write:
     return write
 
 
-def _distance(a: NDArray[Any], b: NDArray[Any]) -> Distance:
+def _change(a: NDArray[Any], b: NDArray[Any]) -> tuple[float, float]:
+    """The sum of the squared changes, and the largest change."""
     wide = np.complex128 if "complex" in a.dtype.name + b.dtype.name else np.float64
     squares = largest = np.float64(0)
     with np.errstate(all="ignore"):
@@ -127,4 +143,4 @@ def _distance(a: NDArray[Any], b: NDArray[Any]) -> Distance:
             # An infinity or a NaN that has stayed as it was, as in a mask, has not moved.
             change = np.where((x == y) | ((x != x) & (y != y)), 0, np.abs(y - x))
             squares, largest = squares + np.square(change).sum(), np.maximum(largest, change.max())
-    return Distance(float(np.sqrt(squares)), float(largest))
+    return float(squares), float(largest)

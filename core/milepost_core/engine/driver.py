@@ -65,6 +65,8 @@ class SaveDriver(abc.ABC):
     def __init__(self, request: SaveRequest, cache: ChunkCache, scratch: Scratch, resumable: bool) -> None:
         self.request, self._cache, self._scratch, self._resumable = request, cache, scratch, resumable
         self._opened: OpenUpload | None = None
+        # Any thread calls it with the bytes that are done, or with 0 while others are on their way.
+        self.advance: Callable[[int], None] = lambda _: None
 
     @abc.abstractmethod
     def _open(self) -> OpenUpload: ...
@@ -75,7 +77,8 @@ class SaveDriver(abc.ABC):
 
     def save(self, snapshot: Snapshot, advance: Callable[[int], None] = lambda _: None) -> Entry:
         """The whole of a save that has one writer."""
-        return self.run(lambda: self._upload().entry or self.commit(*self.send(snapshot, advance=advance)))
+        self.advance = advance
+        return self.run(lambda: self._upload().entry or self.commit(*self.send(snapshot)))
 
     def run(self, steps: Callable[[], _T]) -> _T:
         """Make calls of `send` and `commit`, again if the lease runs out or a chunk is found damaged."""
@@ -93,13 +96,11 @@ class SaveDriver(abc.ABC):
         finally:
             self._close(abort)
 
-    def send(
-        self, snapshot: Snapshot, writer: str = "", advance: Callable[[int], None] = lambda _: None
-    ) -> tuple[Manifest, int | None]:
+    def send(self, snapshot: Snapshot, writer: str = "") -> tuple[Manifest, int | None]:
         """Store the chunks. Returns their manifest, and the version that they are a delta of."""
         upload = self._upload()
         plan = deltas.plan(snapshot, self._baselines(snapshot), self.request.policy, self._cache, writer)
-        return write_chunks(snapshot, plan, upload, self._cache, self._scratch, advance), plan.delta_from
+        return write_chunks(snapshot, plan, upload, self._cache, self._scratch, self.advance), plan.delta_from
 
     def confirm(self) -> None:
         """For a writer whose chunks another will commit."""

@@ -115,6 +115,7 @@ def read(
     source: ChunkSource,
     cache: ChunkCache,
     advance: Callable[[int], None],
+    alone: bool = False,
 ) -> None:
     """Write spans to their places, fetching each chunk that they need once, and no other."""
     targets: dict[str, list[Target]] = defaultdict(list)
@@ -137,6 +138,6 @@ def read(
         return deliver
 
     try:
-        workers.run(digests, new_worker)
+        workers.run(digests, new_worker, 1 if alone else workers.THREADS)
     finally:
         stopped = True  # after an interrupt, a worker still on its way must leave the tensors alone

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from milepost_core.engine import workers
 from milepost_core.format import tree
 from milepost_core.format.dtypes import TensorInfo
 from milepost_core.format.manifest import Manifest
@@ -28,6 +29,8 @@ class TensorSource(TensorInfo):
     frozen: bool = False
     # What it is called from one save to the next, if not its name in the tree.
     key: str | None = None
+    # Only the thread that took the snapshot may read it.
+    is_thread_bound: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,15 @@ class Snapshot:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def is_thread_bound(self) -> bool:
+        return any(tensor.is_thread_bound for tensor in self.tensors)
+
+    @property
+    def threads(self) -> int:
+        """How many may read it."""
+        return 1 if self.is_thread_bound else workers.THREADS
 
     def reading_from(self, reads: Iterable[Read]) -> "Snapshot":
         """The same, with each tensor's bytes somewhere else."""

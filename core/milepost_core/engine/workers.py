@@ -50,8 +50,8 @@ class Pool(Generic[_T]):
         self._idle.append(thing)
 
 
-def run(tasks: Sequence[_T], new_worker: Callable[[], Callable[[_T], None]]) -> None:
-    """Do every task, or stop at the first error and raise it."""
+def run(tasks: Sequence[_T], new_worker: Callable[[], Callable[[_T], None]], threads: int = THREADS) -> None:
+    """Do every task, or stop at the first error and raise it. The calling thread is one of the `threads`."""
     remaining = iter(tasks)
     lock = threading.Lock()
     errors: list[BaseException] = []
@@ -70,7 +70,7 @@ def run(tasks: Sequence[_T], new_worker: Callable[[], Callable[[_T], None]]) -> 
 
     helpers = []
     try:
-        for _ in range(min(THREADS, len(tasks)) - 1):
+        for _ in range(min(threads, len(tasks)) - 1):
             thread = threading.Thread(target=work, name="milepost-worker", daemon=True)
             try:
                 thread.start()

@@ -68,7 +68,7 @@ def write_chunks(
     advance: Callable[[int], None] = lambda _: None,
 ) -> Manifest:
     save = _Save(snapshot, plan, sink, cache, scratch, advance)
-    workers.run(list(_batches(plan.cuts)), lambda: save.store)
+    workers.run(list(_batches(plan.cuts)), lambda: save.store, snapshot.threads)
     return save.manifest()
 
 

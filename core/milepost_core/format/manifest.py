@@ -1,5 +1,6 @@
 """The manifest: a checkpoint's tree, its tensors, and where their bytes lie in chunks."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -109,6 +110,15 @@ class Manifest:
                 "store long lists of numbers as arrays"
             )
         return packed
+
+    @staticmethod
+    def unpacked_size(data: bytes) -> int:
+        """The size of its MessagePack, or 0 if `unpack` would refuse it unread."""
+        with contextlib.suppress(zstandard.ZstdError):
+            return (
+                size if 0 <= (size := zstandard.frame_content_size(data[5:32])) <= MAX_UNPACKED_BYTES else 0
+            )
+        return 0
 
     @classmethod
     def unpack(cls, data: bytes) -> "Manifest":

@@ -23,9 +23,9 @@ _log = logging.getLogger("milepost")
 class Transient(Exception):
     """A failure that may pass. It becomes `ServiceUnavailable` if it does not."""
 
-    def __init__(self, message: str, retry_after: float = 0) -> None:
+    def __init__(self, message: str, retry_after: float = 0, timed_out: bool = False) -> None:
         super().__init__(message)
-        self.retry_after = retry_after
+        self.retry_after, self.timed_out = retry_after, timed_out
 
 
 def pauses(first: float = 0.1, longest: float = 5) -> Iterator[float]:
@@ -35,11 +35,17 @@ def pauses(first: float = 0.1, longest: float = 5) -> Iterator[float]:
 
 
 def retrying(call: Callable[[], _T], budget_secs: float) -> _T:
-    started, warned, delays = time.monotonic(), False, pauses()
+    """The budget runs from the first failure, so a long transfer that breaks is retried too.
+
+    A try that timed out had been failing since it began.
+    """
+    started, warned, delays = None, False, pauses()
     while True:
+        began = time.monotonic()
         try:
             return call()
         except Transient as error:
+            started = started or (began if error.timed_out else time.monotonic())
             spent = time.monotonic() - started
             if spent >= budget_secs:
                 raise ServiceUnavailable(str(error)) from None

@@ -62,9 +62,9 @@ def create_app(service: Service, admin_token: str) -> FastAPI:
         """The process is up."""
         return Health("ok")
 
-    @app.get("/readyz", tags=["service"], responses={503: {"model": Problem, "description": "One does not."}})
+    @app.get("/readyz", tags=["service"], responses={503: {"model": Problem, "description": "It could not."}})
     def check_ready() -> Health:
-        """The database and the store answer."""
+        """A save could succeed: the database and the store take writes, and belong together."""
         service.check_ready()
         return Health("ok")
 

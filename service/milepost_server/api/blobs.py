@@ -9,6 +9,7 @@ from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 
 from milepost_core.protocol.errors import NotFound
+from milepost_server import memory
 from milepost_server.api import routing
 from milepost_server.storage.folder import FolderStore
 
@@ -28,7 +29,7 @@ def router(store: FolderStore) -> APIRouter:
         store.verify(signature, "PUT", key, expires, size, checksum)
         if request.headers.get("content-length") != str(size):
             raise HTTPException(400, "the body is not of the length that was signed")
-        with contextlib.closing(await run_in_threadpool(store.receive, key)) as incoming:
+        with contextlib.closing(await run_in_threadpool(store.receive, key, size)) as incoming:
             await routing.drain(request, incoming.write)
             if incoming.crc32.to_bytes(4) != base64.b64decode(checksum):
                 raise HTTPException(400, "the body does not match the checksum that was signed")
@@ -40,6 +41,7 @@ def router(store: FolderStore) -> APIRouter:
         store.verify(signature, "GET", key, expires)
         if store.sizes([key]) == [None]:
             raise NotFound("the store has no such object")
+        memory.claim(2 * _ObjectResponse.chunk_size)
         return _ObjectResponse(store.path(key), media_type="application/octet-stream")
 
     return routes

@@ -10,6 +10,7 @@ from fastapi.routing import APIRoute
 from milepost_core.protocol import value_limits
 from milepost_core.protocol.errors import AuthError, InvalidRequest, TooLarge
 from milepost_core.protocol.fields import MAX_BODY_VALUES
+from milepost_server import memory
 from milepost_server.api import access
 
 MAX_BODY_BYTES = 32 << 20
@@ -58,8 +59,11 @@ class _Read(Request):
 
 async def _read(request: Request) -> bytes:
     size = declared_size(request)
-    if size > _UNCHECKED_BYTES or "transfer-encoding" in request.headers:
+    is_chunked = "transfer-encoding" in request.headers
+    if is_large := size > _UNCHECKED_BYTES or is_chunked:
         await access.require_token(request)
+        if size <= MAX_BODY_BYTES:
+            await memory.claim_async(_cost(MAX_BODY_BYTES if is_chunked else size))
     parts, received = [], 0
     if size <= MAX_BODY_BYTES:
         async for part in request.stream():
@@ -68,7 +72,14 @@ async def _read(request: Request) -> bytes:
                 break
     if max(size, received) > MAX_BODY_BYTES:
         raise TooLarge(f"the body is over {MAX_BODY_BYTES >> 20} MiB; send it in parts")
+    if not is_large:  # only now, so that a stranger who never sends a body holds none of the budget
+        await memory.claim_async(_cost(received))
     return b"".join(parts)
+
+
+def _cost(size: int) -> int:
+    """Parsed, a value of a few bytes takes many times that, but a body may hold only so many values."""
+    return 4 * size + min(20 * size, 100 * MAX_BODY_VALUES)
 
 
 def _parse(body: bytes) -> Any:

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 import orjson
 from fastapi import Depends, Path, Request, Response
 
-from milepost_core.engine import reader
 from milepost_core.engine.tensors import detail_of
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry, EntryDetail, Mode, Page, Selector
@@ -91,7 +90,7 @@ def get_checkpoint(
     entry, manifest = entries.get(caller.database, key, selector)
     if not tensor_names:
         return answer(EntryDetail(**vars(entry)))
-    return answer(detail_of(entry, reader.read_manifest(StoredChunks(caller.service, key.project), manifest)))
+    return answer(detail_of(entry, StoredChunks(caller.service, key.project).manifest(manifest)))
 
 
 @router.get(RUN + "/checkpoints/{ref}/guards", response_model=Guards)

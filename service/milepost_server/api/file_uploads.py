@@ -16,18 +16,21 @@ from milepost_core.protocol.catalog import EntryDetail, Labels
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import Count, Label, Name, Seconds, Version
 from milepost_core.protocol.references import parse_metrics
+from milepost_server import memory
 from milepost_server.api import bodies, routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import BINARY_SCHEMA, RUN, answer
 from milepost_server.db.catalog import holders
 from milepost_server.db.chunks.uploads import UploadKey
+from milepost_server.disk import Disk
 from milepost_server.metrics import count_commit
 from milepost_server.usecases import saving
 from milepost_server.usecases.receiving import Body, check_size
 
 router = routing.router("files", streaming=True)
 
-# Each takes some 150 MiB and several threads while it is encoded. The others wait, on disk.
+# Each takes this much memory and several threads while it is encoded. The others wait, on disk.
+_ENCODING_BYTES = 150 << 20
 _ENCODING = anyio.CapacityLimiter(2)
 _QUERY = {"name", "step", "tag", "metrics", "metadata", "timestamp_secs", "filename", "attempt"}
 _PARTS = {"type": "object", "properties": {"file": {"type": "array", "items": BINARY_SCHEMA}}}
@@ -79,9 +82,14 @@ async def upload_files(
     """Store one file, or several as multipart, as a checkpoint. Creates the run if need be."""
     (await run_in_threadpool(caller.bearer)).require(project, "write")
     service = caller.service
-    check_size(bodies.declared_size(request), service.settings)
+    check_size(size := bodies.declared_size(request), service.settings)
+    Disk(service.settings.data_dir).require(size)
+    service.require_room(size)
 
     def save() -> EntryDetail:
+        memory.claim(
+            min(_ENCODING_BYTES, 16 * memory.MIB + 30 * body.size), wait_secs=600
+        )  # a refusal now would waste the whole upload
         inputs, digest = body.finish()
         if caller.run_id is None:
             owner = caller.project(project, "write", create=True)

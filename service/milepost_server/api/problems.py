@@ -34,6 +34,7 @@ async def answer(request: Request, error: Exception) -> Response:
         status, code, detail = 403 if error.code == "forbidden" else error.status, error.code, str(error)
         if isinstance(error, ServiceUnavailable):
             _log.warning("answering 503: %s", error)
+            headers |= {"Retry-After": "1"} if error.code in ("busy", "disk_full") else {}
     elif isinstance(error, RequestValidationError):
         status, code, detail = (
             422,

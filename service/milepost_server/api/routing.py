@@ -12,6 +12,7 @@ from fastapi.routing import APIRoute
 from milepost_core.protocol import wire
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import MAX_BATCH, MAX_INT
+from milepost_server import memory
 from milepost_server.api import problems
 from milepost_server.api.bodies import BoundedRoute
 
@@ -62,6 +63,7 @@ def refuse_other_parameters(request: Request, known: Set[str]) -> None:
 
 async def drain(request: Request, write: Callable[[list[bytes]], None]) -> None:
     """Pass the body to a function that may block, a little at a time and off the event loop."""
+    await memory.claim_async(2 * _WRITE_BYTES)
     parts: list[bytes] = []
     size = 0
     async for part in request.stream():

@@ -98,8 +98,8 @@ def start_attempt(caller: Caller, project: Name, run: Name, body: NewAttempt) ->
     """Resume or rewind. Whatever earlier attempts wrote past the starting point is superseded."""
     key = caller.run(project, run, "write")
     attempt = holders.start_attempt(caller.database, key, body, caller.service.settings.lease_secs)
-    if attempt.number > 1:  # a first start has changed nothing, and need not wait for the store
-        writer.flush(caller.service, key.id)
+    # A start in a run without checkpoints has superseded none, and need not wait for the store.
+    (writer.flush if runs.has_saved(caller.database, key) else writer.try_flush)(caller.service, key.id)
     return answer(attempt, 201)
 
 

@@ -24,6 +24,7 @@ from milepost_core.protocol.telemetry import (
     StepRecord,
     Thresholds,
 )
+from milepost_server import memory
 from milepost_server.api import routing
 from milepost_server.api.access import Access, Caller
 from milepost_server.api.routing import RUN, Cursor, Limit, answer
@@ -81,7 +82,7 @@ def log_steps(
     attempt: WritingTo = None,
 ) -> Response:
     """Store step records, all or none. A step that is sent again replaces the one stored."""
-    key = caller.run(project, run, "write")
+    key = _writing(caller, project, run)
     records, warnings = reading.read_steps(body, _MAX_RECORDS)
     if len(records):
         caller.note(key, attempt, lambda holding, writer: holding.train(writer, saves=False))
@@ -112,7 +113,7 @@ def log_metrics(
     attempt: WritingTo = None,
 ) -> Response:
     """Store values of named metrics. A step that is sent again replaces the one stored."""
-    key = caller.run(project, run, "write")
+    key = _writing(caller, project, run)
     parts = defaultdict(list)
     for metric in body:
         values = [math.nan if math.isnan(value) else value for value in metric.values]
@@ -146,7 +147,7 @@ def log_messages(
     attempt: WritingTo = None,
 ) -> Response:
     """Store lines of text."""
-    key = caller.run(project, run, "write")
+    key = _writing(caller, project, run)
     caller.note(key, attempt, lambda holding, writer: holding.log(writer, None))
     messages.write(caller.database, key, attempt, body)
     return answer(Received(len(body), []))
@@ -173,12 +174,19 @@ def export_history(
     return StreamingResponse(parts, media_type=_MEDIA_TYPES[format])
 
 
+def _writing(caller: Access, project: str, run: str) -> RunKey:
+    key = caller.run(project, run, "write")
+    caller.database.require_room()
+    return key
+
+
 def _read(caller: Access, run: RunKey, name: str, fields: Sequence[str], wanted: _Range) -> Response:
     view = View(max(wanted.first_step, wanted.cursor or 0), wanted.last_step, wanted.attempt)
     if wanted.points:
         found, following = series.read_thinned(caller.database, run, name, view, wanted.points), None
     else:
         found, following = series.read_page(caller.database, run, name, view, wanted.limit)
+    memory.claim(reports.ROW_BYTES * len(found))
     page: dict[str, Any] = {
         "items": list(points.to_dicts(found, fields)),
         "next": following and str(following),

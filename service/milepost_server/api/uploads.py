@@ -68,5 +68,5 @@ def commit_upload(caller: Caller, project: Name, run: Name, upload: Id, body: Co
 @router.delete(_UPLOAD, status_code=204)
 def abort_upload(caller: Caller, project: Name, run: Name, upload: Id) -> Response:
     """Give up an upload that has not been committed, rather than wait for its lease to expire."""
-    uploads.abort(caller.database, _key(caller, project, run, upload))
+    uploads.abort(caller.database, _key(caller, project, run, upload), caller.service.settings.gc_grace_secs)
     return done()

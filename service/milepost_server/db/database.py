@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -14,14 +15,19 @@ from sqlalchemy.dialects import postgresql, sqlite
 from milepost_core.protocol.errors import InvalidRequest, ServiceUnavailable
 from milepost_core.protocol.retry import Transient, retrying
 from milepost_server.db.tables import projects
+from milepost_server.disk import Disk
 
 _LOCK_WAIT_SECS = 60
 _POOL = {"pool_size": 10, "max_overflow": 10, "pool_timeout": _LOCK_WAIT_SECS, "hide_parameters": True}
 
 _POSTGRES_OPTIONS = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "60000"}
+# A pooler in transaction mode, such as PgBouncer, would run a prepared statement on another connection.
+_UNPREPARED = {"prepare_threshold": None}
+_READ_ONLY = "25006"
 # A replica that freezes loses its locks, and those who wait for them do not use up the pool meanwhile.
 _POSTGRES_BOUNDS = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
 _LOCK = sa.select(projects.c.id).filter_by(id=sa.bindparam("id")).with_for_update(key_share=True)
+_log = logging.getLogger(__name__)
 
 
 class Watermark:
@@ -48,12 +54,27 @@ class Database:
     def __init__(self, url: str | Path) -> None:
         parsed = sa.URL.create("sqlite", database=str(url)) if isinstance(url, Path) else _parse(url)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
-        if self.is_sqlite:
+        self.disk = Disk(Path(parsed.database or "").parent) if self.is_sqlite else None
+        if self.disk:
+            if sqlite3.sqlite_version_info < (3, 35):  # it has no RETURNING
+                raise InvalidRequest(
+                    f"Milepost needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}; "
+                    "use another Python, or name a PostgreSQL database in MILEPOST_DATABASE_URL"
+                )
+            # A write-ahead log needs shared memory, which a network file system does not give.
+            if kind := self.disk.network_type():
+                _log.warning(
+                    "%s is on %s, so SQLite runs without its write-ahead log. A local disk is safer",
+                    parsed.database,
+                    kind,
+                )
             self._engine = sa.create_engine(parsed, connect_args={"timeout": _LOCK_WAIT_SECS}, **_POOL)
-            sa.event.listen(self._engine, "connect", _prepare_sqlite)
+            sa.event.listen(
+                self._engine, "connect", functools.partial(_prepare_sqlite, "DELETE" if kind else "WAL")
+            )
         else:
             parsed = parsed.set(drivername="postgresql+psycopg", query={**_POSTGRES_OPTIONS, **parsed.query})
-            self._engine = sa.create_engine(parsed, pool_pre_ping=True, **_POOL)
+            self._engine = sa.create_engine(parsed, pool_pre_ping=True, connect_args=_UNPREPARED, **_POOL)
         self.watermark = Watermark()
         self._engine.update_execution_options(watermark=self.watermark)
         # A failover or a restore shows first as a broken connection.
@@ -69,6 +90,8 @@ class Database:
 
     @contextlib.contextmanager
     def write(self) -> Iterator[sa.Connection]:
+        if self.disk:
+            self.disk.make_room()
         with self._writers, self._transaction("BEGIN IMMEDIATE", "READ COMMITTED") as sql:
             if not self.is_sqlite:
                 sql.exec_driver_sql(_POSTGRES_BOUNDS)
@@ -84,6 +107,10 @@ class Database:
             if not self.is_sqlite:
                 sql.execute(_LOCK, {"id": project_id})
             yield sql
+
+    def require_room(self) -> None:
+        if self.disk:
+            self.disk.require(0)
 
     def close(self) -> None:
         self._engine.dispose()
@@ -101,6 +128,13 @@ class Database:
         except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
             raise ServiceUnavailable(f"the database is not available: {cause}") from error
+        except sa.exc.InternalError as error:
+            if getattr(error.orig, "sqlstate", None) != _READ_ONLY:
+                raise
+            # After a failover, new connections may reach the new primary.
+            self.watermark.doubt()
+            self._engine.dispose()
+            raise ServiceUnavailable("the database has become read-only") from error
 
 
 def insert_new(sql: sa.Connection, table: sa.Table) -> sa.Insert:
@@ -128,19 +162,19 @@ def _parse(url: str) -> sa.URL:
     )
 
 
-def _prepare_sqlite(connection: sqlite3.Connection, _: Any) -> None:
+def _prepare_sqlite(journal_mode: str, connection: sqlite3.Connection, _: Any) -> None:
     connection.isolation_level = None  # transactions begin only where this module says
 
-    def use_wal() -> None:
+    def set_journal_mode() -> None:
         try:
-            connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute(f"PRAGMA journal_mode = {journal_mode}")
         except sqlite3.OperationalError as error:
             # With two first starts at once, this pragma fails and does not wait for the other.
             if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY:
                 raise Transient(f"the database is not available: {error}") from error
             raise
 
-    retrying(use_wal, _LOCK_WAIT_SECS)
+    retrying(set_journal_mode, _LOCK_WAIT_SECS)
     connection.execute("PRAGMA synchronous = FULL")
     connection.execute("PRAGMA fullfsync = ON")
     connection.execute("PRAGMA foreign_keys = ON")

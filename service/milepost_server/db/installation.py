@@ -56,6 +56,11 @@ def read(database: Database) -> Installation:
         )
 
 
+def check_writable(database: Database) -> None:
+    with database.write() as sql:
+        sql.execute(sa.update(installation).where(sa.false()).values(id=1))
+
+
 def claim_store(sql: sa.Connection, uid: str | None) -> None:
     """Note the identity that the store has, or with None that it has none."""
     sql.execute(sa.update(installation).values(store_claimed=bool(uid), uid=uid or installation.c.uid))

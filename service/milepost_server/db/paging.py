@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from milepost_core.protocol.fields import MAX_BATCH
+from milepost_server import memory
 from milepost_server.db.database import Database
 
 _T = TypeVar("_T")
@@ -54,9 +55,11 @@ def _fitting(
         lengths = [sa.func.length(sa.cast(column, sa.LargeBinary)) for column in bulky]
     else:
         lengths = [sa.func.octet_length(column) for column in bulky]
-    total = 0
+    total, fitting = 0, limit
     with sql.execute(query.with_only_columns(*lengths).limit(limit)) as sizes:
         for count, row in enumerate(sizes, 1):
             if (total := total + sum(filter(None, row))) >= _PAGE_BYTES:
-                return count
-    return limit
+                fitting = count
+                break
+    memory.claim(8 * total)
+    return fitting

@@ -276,6 +276,13 @@ blocks = sa.Table(
     _required("last_step", sa.BigInteger),
     _required("extremes", sa.LargeBinary),
     _required("points", sa.LargeBinary),
+    # The first step in it whose loss is not finite.
+    sa.Column("broken_step", sa.BigInteger),
+    # The store's copy may lack its points from this step on. `stamp` changes whenever the block does.
+    sa.Column("uncopied_from", sa.BigInteger, server_default="0", index=True),
+    _required("stamp", sa.BigInteger, server_default="0"),
+    sa.Index(None, "run_id", "broken_step"),
+    sa.Index(None, "run_id", "attempt", "last_step"),
 )
 
 messages = _table(
@@ -286,6 +293,22 @@ messages = _table(
     _required("level", sa.Text),
     _required("text", sa.Text),
     _required("timestamp_secs", sa.Double),
+    # 1 until the store has a copy of it, and then null.
+    sa.Column("uncopied", sa.Integer, server_default="1", index=True),
     sa.UniqueConstraint("run_id", "request_id"),
     sa.Index(None, "run_id", "id"),
+)
+
+# Every object of telemetry that the store may have. It outlives its run, until that object has been deleted.
+segments = sa.Table(
+    "segments",
+    metadata,
+    _required("key", sa.Text, primary_key=True),
+    _required("run_id", _ID),
+    _required("number", sa.BigInteger),
+    # Null until it is known to have been written.
+    sa.Column("size", sa.BigInteger),
+    # Set while it is being written too, so that collection clears a write that never finishes.
+    sa.Column("delete_after", sa.Double, index=True),
+    sa.Index(None, "run_id", "number"),
 )

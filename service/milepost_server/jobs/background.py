@@ -1,35 +1,66 @@
-"""Runs collection now and then while the service is up."""
+"""What the service does now and then while it is up. All of it may be killed at any moment."""
 
 import logging
 import threading
 import time
+from collections.abc import Callable
 
 from milepost_core.protocol.errors import ServiceUnavailable
 from milepost_server import metrics
 from milepost_server.jobs.collect import collect
+from milepost_server.journal import telemetry
 from milepost_server.service import Service
 
+_FINISH_SECS = 5
 _log = logging.getLogger(__name__)
 
 
 def start(service: Service) -> None:
-    """The thread ends with the process, since collection may be killed at any moment."""
-    if service.settings.gc_interval_secs:
-        threading.Thread(target=_keep_collecting, args=[service], name="collector", daemon=True).start()
+    settings = service.settings
+    _replenish(service)
+    _every(settings.gc_interval_secs, "collection", _collect, service)
+    _every(settings.telemetry_copy_secs, "copying telemetry", telemetry.copy, service)
+    _every(60, "keeping disk in reserve", _replenish, service)
 
 
-def _keep_collecting(service: Service) -> None:
-    while True:
-        time.sleep(service.settings.gc_interval_secs)
-        try:
-            metrics.collections.inc()
-            with metrics.failed_collections.count_exceptions():
-                done = collect(service)
-            metrics.collected_objects.inc(done.objects_deleted)
-            metrics.collected_bytes.inc(done.bytes_freed)
-            if done.objects_deleted:
-                _log.info("collected %d objects, %d bytes", done.objects_deleted, done.bytes_freed)
-        except ServiceUnavailable as error:
-            _log.warning("collection must wait: %s", error)
-        except Exception:
-            _log.exception("collection failed")
+def finish(service: Service) -> None:
+    """Copy the last of the telemetry, unless the store makes that slow."""
+    thread = threading.Thread(target=_try, args=["copying telemetry", telemetry.copy, service], daemon=True)
+    thread.start()
+    thread.join(_FINISH_SECS)
+
+
+def _every(secs: float, what: str, work: Callable[[Service], None], service: Service) -> None:
+    def loop() -> None:
+        while True:
+            time.sleep(secs)
+            _try(what, work, service)
+
+    if secs:
+        threading.Thread(target=loop, name=what, daemon=True).start()
+
+
+def _try(what: str, work: Callable[[Service], None], service: Service) -> None:
+    try:
+        work(service)
+    except ServiceUnavailable as error:
+        _log.warning("%s must wait: %s", what, error)
+    except Exception:
+        _log.exception("%s failed", what)
+
+
+def _collect(service: Service) -> None:
+    metrics.collections.inc()
+    with metrics.failed_collections.count_exceptions():
+        done = collect(service)
+    metrics.collected_objects.inc(done.objects_deleted)
+    metrics.collected_bytes.inc(done.bytes_freed)
+    if done.objects_deleted:
+        _log.info("collected %d objects, %d bytes", done.objects_deleted, done.bytes_freed)
+    if done.bytes_left_as_versions:
+        _log.info("the bucket keeps %d bytes as old versions", done.bytes_left_as_versions)
+
+
+def _replenish(service: Service) -> None:
+    for disk in service.disks:
+        disk.replenish()

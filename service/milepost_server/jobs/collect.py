@@ -12,7 +12,7 @@ from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import collection
 from milepost_server.db.journal import notes
 from milepost_server.db.summaries import stats
-from milepost_server.journal import writer
+from milepost_server.journal import telemetry, writer
 from milepost_server.service import Service
 
 
@@ -21,6 +21,8 @@ class Collected:
     entries_deleted: int = 0
     objects_deleted: int = 0
     bytes_freed: int = 0
+    # A versioned bucket keeps these until a lifecycle rule of its own removes them.
+    bytes_left_as_versions: int = 0
     # Marked, but their URLs or the grace have yet to expire.
     objects_waiting: int = 0
 
@@ -41,6 +43,7 @@ def collect(service: Service) -> Collected:
     writer.flush(service)
     while writer.purge(service):
         pass
+    telemetry.purge(service)
     service.store.tidy()
     total.objects_waiting = stats.of_service(database)["objects_awaiting_deletion"]
     return total
@@ -67,5 +70,8 @@ def _sweep(service: Service, project: ProjectKey, total: Collected) -> bool:
     gone = [ids[key] for key in service.store.delete(list(ids))]
     sizes = collection.forget(service.database, gone)
     total.objects_deleted += len(sizes)
-    total.bytes_freed += sum(sizes)
+    if service.store.keeps_versions:
+        total.bytes_left_as_versions += sum(sizes)
+    else:
+        total.bytes_freed += sum(sizes)
     return bool(gone)

@@ -10,7 +10,7 @@ from milepost_server.db.catalog import health, projects
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import objects
 from milepost_server.db.journal import gaps, index, notes
-from milepost_server.journal import inventory, writer
+from milepost_server.journal import inventory, telemetry, writer
 from milepost_server.journal.pairing import STORE_IS_OLDER
 from milepost_server.service import Service
 from milepost_server.storage.store import in_parallel
@@ -47,6 +47,7 @@ def scrub(service: Service, only: str | None, quick: bool) -> Scrubbed:
         _outdate_strays(service)
     for project in wanted:
         _scrub_journal(service, project, quick, total)
+        telemetry.scrub(service, project, quick)
         if went_back:
             with service.database.locked(project.id) as sql:
                 notes.note_project(sql, project.id)

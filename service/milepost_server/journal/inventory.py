@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from milepost_core.engine import reader
 from milepost_core.engine.reader import ChunkReader, ChunkSource
 from milepost_core.engine.workers import Buffer
 from milepost_core.format.chunk import HEADER_BYTES, Bytes, Header
@@ -80,7 +79,7 @@ def _adopt(service: Service, project: ProjectKey) -> None:
 
 def chunks_named(service: Service, project: ProjectKey, manifest: str) -> set[str]:
     with contextlib.suppress(IntegrityError):
-        listed = reader.read_manifest(StoredChunks(service, project), manifest).chunks
+        listed = StoredChunks(service, project).manifest(manifest).chunks
         return {manifest, *(chunk.digest for chunk in listed)}
     return {manifest, gaps.UNLISTED}
 

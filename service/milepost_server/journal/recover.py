@@ -10,7 +10,7 @@ from milepost_server.db import installation
 from milepost_server.db.catalog import health, projects
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.journal import gaps, index, rebuild
-from milepost_server.journal import inventory, writer
+from milepost_server.journal import inventory, telemetry, writer
 from milepost_server.journal.pairing import IDENTITY_KEY, STORE_IS_OLDER
 from milepost_server.journal.survey import survey
 from milepost_server.service import Service
@@ -48,6 +48,9 @@ def recover(service: Service) -> Recovered:
         by_project[subject.project][subject] = account
     keys = [_recover_project(service, uid, own) for uid, own in by_project.items()]
 
+    damaged = telemetry.restore(
+        service, {each[:2] for each, account in accounts.items() if account.deleted and not each.version}
+    )
     found = [
         (key, subject, number, bool(age or (subject.version and account.deleted)))
         for subject, account in accounts.items()
@@ -62,7 +65,7 @@ def recover(service: Service) -> Recovered:
     writer.flush(service)
 
     hit = [name for key in keys for name in health.damaged_checkpoints(service.database, key)]
-    damaged = [account.revisions[0][1] for account in accounts.values() if account.damaged]
+    damaged += [account.revisions[0][1] for account in accounts.values() if account.damaged]
     return Recovered(True, len(keys), *rebuild.count(service.database), hit, damaged)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_server.auth.admin import admin_token
-from milepost_server.jobs import collect, copying
+from milepost_server.jobs import background, collect, copying
 from milepost_server.jobs import scrub as scrubbing
 from milepost_server.journal import recover as recovery
 from milepost_server.runtime import logs, server
@@ -38,8 +38,10 @@ def serve(host: str, port: int, workers: int, announce: Callable[[str, str], Non
         if workers == 1:
             server.run(service, token, listener)
         else:
-            connections.close()
-            server.supervise(workers, settings, token, listener)
+            # The workers take this process's choice, and do not each probe the store.
+            agreed = settings.model_copy(update={"s3_checksum": service.store.checksum})
+            server.supervise(workers, agreed, token, listener)
+        background.finish(service)
         _log.info("Milepost has stopped")
 
 

@@ -1,29 +1,34 @@
-"""Gives each request an id, and counts and logs it when it ends."""
+"""Gives each request an id and a share of the memory, and counts and logs it when it ends."""
 
 import logging
 import re
 import secrets
 import time
 
+import anyio.to_thread
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from milepost_server import metrics
+from milepost_server.memory import Budget
 from milepost_server.runtime import logs
 
 _HEADER = b"x-request-id"
 _USABLE_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"}
 _PROBES = {"/healthz", "/readyz", "/metrics"}
+# Well over the number that may be stuck in a silent store, or be waiting for memory.
+_THREADS = 128
 _log = logging.getLogger(__name__)
 
 
 class Observed:
     """It stands outside the application, so that it also sees the answer to an unexpected error."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, budget: Budget) -> None:
+        self._app, self._budget = app, budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
         given = next((value for name, value in scope["headers"] if name == _HEADER), b"")
         request_id = given.decode() if _USABLE_ID.fullmatch(given) else secrets.token_hex(8)
         logs.request_id.set(request_id)  # for the rest of this request's task, and the threads that it uses
@@ -37,7 +42,8 @@ class Observed:
             await send(message)
 
         try:
-            await self._app(scope, receive, answering)
+            with self._budget.for_request():
+                await self._app(scope, receive, answering)
         finally:
             _note(scope, status, time.perf_counter() - started)
 

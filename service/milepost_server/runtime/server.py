@@ -19,6 +19,7 @@ from milepost_core.protocol.errors import RecorderError
 from milepost_server import metrics
 from milepost_server.api.app import create_app
 from milepost_server.jobs import background
+from milepost_server.memory import Budget
 from milepost_server.runtime import logs
 from milepost_server.runtime.connections import Connection
 from milepost_server.runtime.requests import Observed
@@ -35,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 def run(service: Service, admin_token: str, listener: socket.socket) -> None:
     """Serve in this process until a signal, and then until the requests in flight are answered."""
-    server = uvicorn.Server(_config(lambda: _application(service, admin_token), 1))
+    server = uvicorn.Server(_config(lambda: _application(service, admin_token), service.settings, 1))
     for number in (signal.SIGINT, signal.SIGTERM):
         # Uvicorn raises the signal again as it returns, which must not skip what is left to close.
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -47,7 +48,9 @@ def supervise(count: int, settings: Settings, admin_token: str, listener: socket
     logging.getLogger("uvicorn.error").setLevel(logging.INFO)  # the level at which it reports that
     with tempfile.TemporaryDirectory(prefix="milepost-metrics-") as folder:
         os.environ[metrics.SHARED_FOLDER] = folder
-        _Supervisor(_config(functools.partial(_worker, settings, admin_token), count), [listener]).run()
+        _Supervisor(
+            _config(functools.partial(_worker, settings, admin_token), settings, count), [listener]
+        ).run()
 
 
 class _Supervisor(Multiprocess):
@@ -56,7 +59,7 @@ class _Supervisor(Multiprocess):
         super().terminate_all()
 
 
-def _config(factory: Callable[[], Observed], workers: int) -> uvicorn.Config:
+def _config(factory: Callable[[], Observed], settings: Settings, workers: int) -> uvicorn.Config:
     return uvicorn.Config(
         factory,
         factory=True,
@@ -67,7 +70,7 @@ def _config(factory: Callable[[], Observed], workers: int) -> uvicorn.Config:
         backlog=BACKLOG,
         log_config=None,
         access_log=False,  # it would hold the folder store's signed URLs
-        timeout_keep_alive=75,
+        timeout_keep_alive=settings.idle_secs,
         timeout_graceful_shutdown=_DRAIN_SECS,
         timeout_worker_healthcheck=120,  # a worker that is only busy must not be killed
     )
@@ -77,7 +80,7 @@ def _application(service: Service, admin_token: str) -> Observed:
     if service.pairing.problem:
         _log.error("answering 503, and deleting nothing: %s", service.pairing.problem)
     background.start(service)
-    return Observed(create_app(service, admin_token))
+    return Observed(create_app(service, admin_token), Budget(service.settings.memory_bytes))
 
 
 def _worker(settings: Settings, admin_token: str) -> Observed:

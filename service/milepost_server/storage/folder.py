@@ -14,8 +14,10 @@ from urllib.parse import urlencode
 from zlib_ng import zlib_ng
 
 from milepost_core.files.local import flush
+from milepost_core.format import journal
 from milepost_core.protocol.errors import AuthError, ServiceUnavailable
 from milepost_core.protocol.uploads import ChecksumKind
+from milepost_server.disk import Disk
 
 _ABANDONED_SECS = 3600
 
@@ -30,13 +32,20 @@ def _reaching() -> Iterator[None]:
 
 class FolderStore:
     checksum: ChecksumKind = "crc32"
+    keeps_versions = False
 
     def __init__(self, root: Path, signing_key: str) -> None:
         self._root, self._key = root, signing_key.encode()
         self._staging = root / ".tmp"
         with _reaching():
             self._staging.mkdir(parents=True, exist_ok=True)
+            (root / "_milepost").mkdir(exist_ok=True)
             flush(root.parent)
+        self._disk = Disk(root / "_milepost")
+        self.disk: Disk | None = self._disk
+
+    def check(self, key: str) -> None:
+        self.receive(key).close()
 
     def sign_put(self, key: str, size: int, checksum: str, ttl_secs: int) -> tuple[str, dict[str, str]]:
         return self._sign("PUT", key, ttl_secs, size=size, checksum=checksum), {}
@@ -77,11 +86,16 @@ class FolderStore:
                     yield key, size
 
     def put(self, key: str, data: bytes) -> None:
-        with contextlib.closing(self.receive(key)) as incoming:
+        with contextlib.closing(self.receive(key, len(data))) as incoming:
             incoming.write([data])
             incoming.keep()
 
-    def receive(self, key: str) -> "Incoming":
+    def receive(self, key: str, size: int = 0) -> "Incoming":
+        # A delete is acknowledged only once the journal has it, so the journal may use the last room.
+        if key.startswith(journal.PREFIX):
+            self._disk.make_room()
+        elif size:
+            self._disk.require(size)
         with _reaching():
             return Incoming(self._staging / secrets.token_hex(16), self._root, self.path(key))
 

@@ -1,10 +1,11 @@
 """What the service needs of a store. Every method raises `ServiceUnavailable` if it could not look."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from milepost_core.engine import workers
 from milepost_core.protocol.uploads import ChecksumKind
+from milepost_server.disk import Disk
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -13,6 +14,13 @@ _R = TypeVar("_R")
 class Store(Protocol):
     # The checksum that this store is known to verify on a signed PUT.
     checksum: ChecksumKind
+    # The local disk that it is on, if any.
+    disk: Disk | None
+    # Whether deleting has been seen to leave an old version behind, and so to free nothing.
+    keeps_versions: bool
+
+    def check(self, key: str) -> None:
+        """Raise unless clients could write to it. `key` is one that should be there."""
 
     def sign_put(self, key: str, size: int, checksum: str, ttl_secs: int) -> tuple[str, dict[str, str]]:
         """A URL, and the headers to send, that accept only a body of this size and checksum."""
@@ -39,11 +47,10 @@ class Store(Protocol):
 
 def in_parallel(call: Callable[[_T], _R], items: Sequence[_T], threads: int = 16) -> list[_R]:
     """For calls that mostly wait for a store."""
-    if len(items) < 2:
-        return list(map(call, items))
-    with ThreadPoolExecutor(threads, "store") as pool:
-        return [
-            result
-            for start in range(0, len(items), 1000)
-            for result in pool.map(call, items[start : start + 1000])
-        ]
+    results: list[Any] = [None] * len(items)
+
+    def do(index: int) -> None:
+        results[index] = call(items[index])
+
+    workers.run(range(len(items)), lambda: do, threads)
+    return results

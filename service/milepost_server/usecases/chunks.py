@@ -6,16 +6,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from milepost_core.engine.codec import Codec
-from milepost_core.engine.reader import ChunkSource
+from milepost_core.engine.reader import ChunkReader, ChunkSource
 from milepost_core.engine.workers import Buffer
 from milepost_core.format.chunk import Bytes, Header
+from milepost_core.format.manifest import Manifest
 from milepost_core.protocol.errors import IntegrityError
 from milepost_core.protocol.retry import repeating
 from milepost_core.protocol.uploads import Locations
+from milepost_server import memory
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import objects
 from milepost_server.db.chunks.objects import StoredObject
 from milepost_server.service import Service
+
+# A manifest as Python objects, over its size as MessagePack.
+_MANIFEST_GROWTH = 12
 
 
 class StoredChunks(ChunkSource):
@@ -29,6 +34,11 @@ class StoredChunks(ChunkSource):
 
     def distrust(self, digest: str) -> None:
         self.inspect(digest)
+
+    def manifest(self, digest: str) -> Manifest:
+        data = ChunkReader(self).read(digest).tobytes()
+        memory.claim(_MANIFEST_GROWTH * Manifest.unpacked_size(data))
+        return Manifest.unpack(data)
 
     def sign(self, digests: Sequence[str]) -> Locations:
         store, ttl_secs = self._service.store, self._service.settings.url_ttl_secs

@@ -1,23 +1,23 @@
 """What a checkpoint holds, and how two differ."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from milepost_core.engine import diff, reader
 from milepost_core.engine.tensors import Write
+from milepost_core.format.boxes import Box
 from milepost_core.format.manifest import StoredTensor
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Selector
-from milepost_core.protocol.errors import ServiceUnavailable
+from milepost_server import memory
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import leases
 from milepost_server.service import Service
 from milepost_server.usecases.chunks import StoredChunks
 
-# Measuring holds whole tensors in memory and keeps a core busy, and saves matter more.
-_MEASURING = threading.Semaphore(2)
+# Two batches of tensors, and the buffers of the threads that read them.
+_MEASURING_BYTES = 200 << 20
 _FATES = ("added", "removed", "reshaped", "changed", "unchanged")
 
 
@@ -30,12 +30,8 @@ def describe(service: Service, run: RunKey, version: int) -> dict[str, Any]:
 
 
 def compare(service: Service, run: RunKey, before: int, after: int, distances: bool) -> dict[str, Any]:
-    with contextlib.ExitStack() as stack:
-        if distances:
-            if not _MEASURING.acquire(timeout=5):
-                raise ServiceUnavailable("the service is busy measuring other checkpoints; try again soon")
-            stack.callback(_MEASURING.release)
-        old, new = (stack.enter_context(_opened(service, run, version)) for version in (before, after))
+    memory.claim(_MEASURING_BYTES if distances else 0)
+    with _opened(service, run, before) as old, _opened(service, run, after) as new:
         found = diff.compare(old, new, distances)
     olds, news = old[0].named_tensors(), new[0].named_tensors()
     tensors = [
@@ -67,12 +63,10 @@ def _opened(service: Service, run: RunKey, version: int) -> Iterator[diff.Side]:
     source = StoredChunks(service, run.project)
     held = leases.Held(service.database, run, Selector(version=version), service.settings.lease_secs)
 
-    def read(sinks: Mapping[int, Write]) -> None:
+    def read(sinks: Mapping[tuple[int, Box], Write]) -> None:
         held.renew_if_due()
-        reader.read(
-            manifest, reader.into_tensors(manifest, sinks), source, reader.ChunkCache(), lambda _: None
-        )
+        reader.read(manifest, reader.into_boxes(manifest, sinks), source, reader.ChunkCache(), lambda _: None)
 
     with contextlib.closing(held):
-        manifest = reader.read_manifest(source, held.lease.manifest)
+        manifest = source.manifest(held.lease.manifest)
         yield manifest, read

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 
-from milepost_core.engine import reader
 from milepost_core.protocol.catalog import Entry
 from milepost_core.protocol.errors import IntegrityError, RecorderError
 from milepost_core.protocol.uploads import Commit, Confirmed, NewObject, SignedPut, SignedPuts, Upload
@@ -27,14 +26,16 @@ def committed(service: Service, upload: UploadKey) -> Entry | None:
 def open_upload(service: Service, upload: UploadKey) -> Upload:
     lease_secs = service.settings.lease_secs
     if (entry := committed(service, upload)) is None:
+        service.require_room(0)
         uploads.open_or_renew(service.database, upload, lease_secs)
     return Upload(service.store.checksum, lease_secs, entry)
 
 
 def sign(service: Service, upload: UploadKey, wanted: Sequence[NewObject]) -> SignedPuts:
     ttl_secs = service.settings.url_ttl_secs
+    service.require_room(sum(new.size for new in wanted))
     puts = []
-    reserved, stored = uploads.reserve(service.database, upload, wanted, ttl_secs)
+    reserved, stored = uploads.reserve(service.database, upload, wanted, ttl_secs, reuse=True)
     for new, suffix in reserved:
         key = objects.key_of(upload.run.project, new.digest, suffix)
         puts.append(
@@ -57,7 +58,7 @@ def commit(service: Service, upload: UploadKey, wanted: Commit) -> Entry:
     if (entry := committed(service, upload)) is not None:
         return entry
     try:
-        manifest = reader.read_manifest(StoredChunks(service, upload.run.project), wanted.manifest)
+        manifest = StoredChunks(service, upload.run.project).manifest(wanted.manifest)
     except IntegrityError as error:
         raise uploads.incomplete(f"the manifest cannot be read ({error})") from error
     checked = uploads.check_complete(

@@ -14,6 +14,7 @@ from milepost_core.files.source import Source
 from milepost_core.format.members import MAX_FILES, check_names
 from milepost_core.protocol import digests
 from milepost_core.protocol.errors import InvalidRequest, ServiceUnavailable, TooLarge
+from milepost_server.disk import Disk
 from milepost_server.settings import Settings
 
 _DIGEST = r"(?ai)sha-(256|512)=:[A-Za-z0-9+/=]*:"
@@ -41,7 +42,7 @@ class Body:
         self._contents = blake3.blake3()
         self._starts: list[tuple[str, int]] = []
         self._settings, self._received = settings, 0
-        self._size, self._parts = 0, None
+        self.size, self._parts = 0, None
         kind, options = parse_options_header(content_type)
         if not kind.lower().startswith(b"multipart/"):
             self.begin(filename or _UNNAMED)
@@ -53,6 +54,8 @@ class Body:
             self._file = tempfile.TemporaryFile(dir=settings.data_dir)  # noqa: SIM115
 
     def write(self, data: Iterable[bytes]) -> None:
+        with _on_disk():
+            Disk(self._settings.data_dir).require(0)
         for part in data:
             self._received += len(part)
             check_size(self._received, self._settings)
@@ -63,25 +66,25 @@ class Body:
         check_names([name])
         if len(self._starts) == MAX_FILES:
             raise TooLarge(f"a checkpoint may have {MAX_FILES:,} files at most")
-        self._starts.append((name, self._size))
+        self._starts.append((name, self.size))
 
     def append(self, data: bytes) -> None:
         self._contents.update(data)
         with _on_disk():
-            self._size += self._file.write(data)
+            self.size += self._file.write(data)
 
     def finish(self) -> tuple[list[Input], str]:
         """The files, and a digest of their names and bytes."""
         self._check.require()
         if self._parts and not self._parts.complete:
             raise InvalidRequest("the multipart body is cut short")
-        if not self._starts or not (self._size or self._parts):
+        if not self._starts or not (self.size or self._parts):
             raise InvalidRequest("the body is empty; send a file, as with `curl -X POST -T FILE`")
         with _on_disk():
             self._file.flush()
         check_names([name for name, _ in self._starts])
-        whole = Source.of_descriptor(self._file.fileno(), self._size)
-        ends = [start for _, start in self._starts[1:]] + [self._size]
+        whole = Source.of_descriptor(self._file.fileno(), self.size)
+        ends = [start for _, start in self._starts[1:]] + [self.size]
         inputs = [
             Input(name, whole.part(at, end - at)) for (name, at), end in zip(self._starts, ends, strict=True)
         ]

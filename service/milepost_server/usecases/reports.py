@@ -7,16 +7,20 @@ from typing import Any
 from milepost_core.analysis import export, gradients, points
 from milepost_core.protocol.fields import MAX_BATCH
 from milepost_core.protocol.telemetry import Analysis, Thresholds
+from milepost_server import memory
 from milepost_server.db.catalog import health
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
 from milepost_server.db.telemetry import messages, series
 from milepost_server.db.telemetry.series import View
 
-_PAGE_POINTS = 50_000
+# What a point takes as a dict and as JSON, and what it takes while it is analysed.
+ROW_BYTES, _ANALYSIS_BYTES = 600, 130
+_PAGE_POINTS = 20_000
 
 
 def analyze(database: Database, run: RunKey, thresholds: Thresholds) -> Analysis:
+    memory.claim(_ANALYSIS_BYTES * series.most_points(database, run, series.STEPS))
     with database.read() as sql:
         report = gradients.analyze(series.read(sql, run, series.STEPS), thresholds)
         diverged_step = report.divergence.step if report.divergence else None
@@ -28,6 +32,7 @@ def analyze(database: Database, run: RunKey, thresholds: Thresholds) -> Analysis
 def export_history(
     database: Database, run: RunKey, kind: export.Kind, form: export.Format
 ) -> Iterator[bytes]:
+    memory.claim(ROW_BYTES * _PAGE_POINTS)
     if kind == "steps":
         return export.write(_rows(database, run, series.STEPS, points.FIELDS), kind, form)
     if kind == "metrics":

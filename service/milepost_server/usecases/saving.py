@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from milepost_core.engine import reader
 from milepost_core.engine.deltas import Baseline
 from milepost_core.engine.driver import MAX_BASELINES, OpenUpload, SaveDriver, SaveRequest
 from milepost_core.engine.reader import ChunkCache
@@ -64,7 +63,7 @@ class _Upload:
     def close(self, abort: bool) -> None:
         if abort:
             with contextlib.suppress(RecorderError):
-                uploads.abort(self._service.database, self._upload)
+                uploads.abort(self._service.database, self._upload, self._service.settings.gc_grace_secs)
 
     def offer(self, digests: Sequence[str], bases: Sequence[str]) -> OfferReply:
         database, lease_secs = self._service.database, self._service.settings.lease_secs
@@ -105,7 +104,7 @@ class _Bases(ChunkCache):
             with contextlib.suppress(NotFound, IntegrityError, DeserializeError):
                 entry, digest = entries.get(service.database, owner, selector)
                 self.baselines.append(
-                    Baseline(reader.read_manifest(self._source, digest), entry.version, entry.delta_from)
+                    Baseline(self._source.manifest(digest), entry.version, entry.delta_from)
                 )
         chunks = [chunk for baseline in self.baselines for chunk in baseline.chunks.values()]
         digests = list({digest for chunk in chunks for digest in (chunk.base, chunk.digest)})

@@ -5,14 +5,36 @@ from collections.abc import Generator, Sequence
 import blake3
 
 from milepost_core.engine import reader
+from milepost_core.engine.workers import Buffer
 from milepost_core.files import layout
+from milepost_core.format.chunk import Bytes
 from milepost_core.protocol.catalog import Selector
+from milepost_core.protocol.errors import ServiceUnavailable
+from milepost_core.protocol.retry import Transient, retrying
+from milepost_server import memory
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import leases
 from milepost_server.service import Service
 from milepost_server.usecases.chunks import StoredChunks
 
 _PART_BYTES = 1 << 20
+# A window of the stream, a chunk and its base, and the objects that they come from.
+_STREAM_BYTES = 32 << 20
+# Once the answer has begun, an error can only cut it short. So the store gets longer to recover.
+_RETRY_SECS = 30
+
+
+class _StreamedChunks(StoredChunks):
+    retry_secs = 0
+
+    def fetch(self, digest: str, buffer: Buffer) -> Bytes:
+        def once() -> Bytes:
+            try:
+                return StoredChunks.fetch(self, digest, buffer)
+            except ServiceUnavailable as error:
+                raise Transient(str(error)) from error
+
+        return retrying(once, self.retry_secs)
 
 
 class Download:
@@ -23,9 +45,9 @@ class Download:
     ) -> None:
         self._held = leases.Held(service.database, run, selector, service.settings.lease_secs)
         lease = self._held.lease
-        self.entry, self._source = lease.entry, StoredChunks(service, run.project)
+        self.entry, self._source = lease.entry, _StreamedChunks(service, run.project)
         try:
-            self._manifest = reader.read_manifest(self._source, lease.manifest)
+            self._manifest = self._source.manifest(lease.manifest)
             stem = f"{run.name}-{self.entry.version}"
             layouts = layout.files_of(self._manifest, stem, keys)
             self.is_tar = file is None and keys is None and self.entry.kind == "folder"
@@ -43,9 +65,11 @@ class Download:
         self.etag = f'"{tag.hexdigest(16)}"'
 
     def read(self, start: int, stop: int) -> Generator[bytes, None, None]:
+        memory.claim(min(_STREAM_BYTES, 4 * self._manifest.full_bytes))
         for window in layout.stream(
             self.layout, self._manifest, reader.ChunkReader(self._source), start, stop
         ):
+            self._source.retry_secs = _RETRY_SECS
             for at in range(0, len(window), _PART_BYTES):
                 self._held.renew_if_due()
                 yield bytes(memoryview(window)[at : at + _PART_BYTES])

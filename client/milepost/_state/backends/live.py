@@ -25,6 +25,11 @@ class LiveArray(ABC):
     def writable(self) -> bool:
         """Whether every element can be given its own value in place."""
 
+    @property
+    def is_thread_bound(self) -> bool:
+        """Whether only the thread that trains may touch it, as with Apple's GPUs."""
+        return False
+
     @abstractmethod
     def read(self, offset: int, buffer: memoryview) -> None: ...
 

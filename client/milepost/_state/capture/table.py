@@ -53,7 +53,9 @@ class TensorTable:
             shards = tuple((offset, self._source(shard)) for offset, shard in array.shards)
             return SplitSource(target, array.shape, read, shards=shards, mesh=array.mesh)
         if target == dtype:
-            return TensorSource(dtype, array.shape, read, frozen)
+            return TensorSource(dtype, array.shape, read, frozen, None, array.is_thread_bound)
         if damage := casts.find_damage(read, math.prod(array.shape), dtype, target):
             raise Refusal(damage, "Use FullPrecisionSettings, or a float_dtype with a wider range")
-        return TensorSource(target, array.shape, casts.cast_reader(read, dtype, target), frozen)
+        return TensorSource(
+            target, array.shape, casts.cast_reader(read, dtype, target), frozen, None, array.is_thread_bound
+        )

@@ -48,6 +48,7 @@ class Restore:
                 "Import the classes before loading, or pass a template as into=",
                 stacklevel=3,
             )
+        self.is_thread_bound = self._targets.is_thread_bound()
         sinks = self._targets.sinks().items()
         self.sinks = {index: write for (index, box), write in sinks if box is None}
         self.shard_sinks = {(index, box): write for (index, box), write in sinks if box is not None}

@@ -135,6 +135,9 @@ class Targets:
         in_order = sorted(writers.items(), key=lambda each: each[0][0])
         return {place: each[0] if len(each) == 1 else _to_all(each) for place, each in in_order}
 
+    def is_thread_bound(self) -> bool:
+        return any(target.array.is_thread_bound for target in self._targets.values())
+
     def finish(self) -> None:
         for target in self._targets.values():
             target.array.written()

@@ -100,7 +100,7 @@ class MilepostCallback(TrainerCallback):
         signalled = False
         if args.world_size > 1:
             # Each rank hears of SIGTERM at its own moment, so only a save that they agree on is whole.
-            signalled = args.enable_jit_checkpoint and control.should_training_stop
+            signalled = getattr(args, "enable_jit_checkpoint", False) and control.should_training_stop
             flags = torch.tensor([cancelled, signalled], dtype=torch.int32, device=args.device)
             torch.distributed.all_reduce(flags)
             cancelled, signalled = map(bool, flags.tolist())
@@ -123,5 +123,7 @@ class MilepostCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._training = False
+        if state.global_step < state.max_steps:
+            self.handle.note_stopping()
         self._uploads.send_unannounced(state.global_step, state.best_model_checkpoint)
         ranks.together(self._recorder.wait)

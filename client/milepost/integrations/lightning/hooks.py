@@ -104,6 +104,8 @@ class Hooks(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._plugin is not None:
             self._plugin.scores.step = trainer.global_step
+            if trainer.received_sigterm:
+                self._plugin.handle.note_stopping()
         if trainer.strategy.reduce_boolean_decision(self._run.cancelled, all=False):
             trainer.should_stop = True
 

@@ -1,5 +1,7 @@
 """Which checkpoints are safe to go back to, and which are damaged."""
 
+import bisect
+
 import sqlalchemy as sa
 
 from milepost_core.analysis import divergence
@@ -11,11 +13,36 @@ from milepost_server.db.paging import batches
 from milepost_server.db.tables import entries, runs
 from milepost_server.db.telemetry import series
 
+_TAIL_BLOCKS, _SAMPLE_BLOCKS, _ROUNDS = 16, 32, 8
+
 
 def diverged_at(sql: sa.Connection, run: RunKey, suspected: bool = False) -> int | None:
-    """The step at which the run's history diverged, if it did."""
-    found = divergence.find(series.read(sql, run, series.STEPS), suspected=suspected)
+    """The step at which the run's history diverged, if it did. It reads a bounded number of blocks.
+
+    Of a long history it takes the end, and an even sample of the rest. If the divergence falls into a gap
+    of the sample, it samples that gap more closely, until the step is exact.
+    """
+    firsts = series.block_starts(sql, run, series.first_broken_step(sql, run))
+    tail = max(len(firsts) - _TAIL_BLOCKS, 0)
+    picked = _spread(0, tail, _SAMPLE_BLOCKS) | set(range(tail, len(firsts)))
+    for _ in range(_ROUNDS):
+        order = sorted(picked)
+        found = divergence.find(
+            series.read_blocks(sql, run, [firsts[at] for at in order]), suspected=suspected
+        )
+        if found is None:
+            return None
+        # The blocks on either side of the onset, and all that lie between them.
+        place = bisect.bisect_right(order, found.step, key=firsts.__getitem__)
+        near = order[max(place - 2, 0) : place + 1]
+        if not (closer := _spread(near[0], near[-1], _SAMPLE_BLOCKS // 2) - picked):
+            break
+        picked |= closer
     return found.step if found else None
+
+
+def _spread(start: int, stop: int, count: int) -> set[int]:
+    return {start + (stop - start) * each // count for each in range(count)} if stop > start else set()
 
 
 def conditions(sql: sa.Connection, run: RunKey, diverged_step: int | None) -> list[sa.ColumnElement[bool]]:

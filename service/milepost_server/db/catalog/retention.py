@@ -23,7 +23,7 @@ def prune(database: Database, run: RunKey, wanted: Prune) -> list[Verdict]:
     """Judge every entry and, unless it is a dry run, delete those that nothing keeps."""
     deleted: list[Verdict] = []
     while True:
-        # Reading the whole history is too slow to do under the project's lock.
+        # The telemetry is analysed before the project's lock is taken.
         with database.read() as sql:
             before = runs.row(sql, run)
             rules = wanted.retention or runs.retention_of(before)

@@ -54,10 +54,10 @@ def judge(
     for candidate in candidates:
         keep = candidate.save_point in reasons
         if keep:
-            shared = [
+            shared = (
                 f"shares its step with one that is: {reason}" for reason in reasons[candidate.save_point]
-            ]
-            why = own[candidate.version] or shared
+            )
+            why = own[candidate.version] or list(shared)
         else:
             why = ["superseded more than seven days ago" if candidate.superseded_at else "no rule keeps it"]
         verdicts.append(Verdict(candidate.version, candidate.step, keep, why))
@@ -98,7 +98,7 @@ def _claims(
         yield undamaged, "the newest undamaged checkpoint", forever
     # A job killed between saving its model and its optimizer needs both from the step before.
     newest, two_newest = _leading(history, 1), _leading(history, 2)
-    previous = [candidate for candidate in two_newest if candidate not in newest]
+    previous = [candidate for candidate in two_newest if candidate.save_point != newest[0].save_point]
     if len({c.name for c in previous}) > len({c.name for c in newest}):
         yield previous[0], "the latest step has fewer parts so far", forever
     if healthy := next((c for c in history[1:] if c.version == last_healthy), None):

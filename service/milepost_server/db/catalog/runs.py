@@ -69,6 +69,11 @@ def update(sql: sa.Connection, run: RunKey, **values: Any) -> None:
     sql.execute(_UPDATE, {"run_id": run.id, **values})
 
 
+def has_saved(database: Database, run: RunKey) -> bool:
+    with database.read() as sql:
+        return bool(row(sql, run).last_version)
+
+
 def retention_of(found: Any) -> Retention:
     return wire.parse(Retention, found.retention)
 

@@ -33,8 +33,8 @@ def saved(sql: sa.Connection, run: RunKey, metric: str) -> dict[int, float]:
 def logged(sql: sa.Connection, run: RunKey, metric: str, keep: bool = False) -> dict[int, float]:
     """By entry id, for the entries that were saved without the metric. NaN is left out.
 
-    `keep` stores the values with the entries. Telemetry is not in the bucket, and without them the best
-    checkpoint would look unscored after a recovery. That needs the project's lock.
+    `keep` stores the values with the entries. The bucket's copy of the telemetry lags, and without them the
+    best checkpoint could look unscored after a recovery. That needs the project's lock.
     """
     has_score = sa.exists().where(scores.c.entry_id == entries.c.id, scores.c.metric == metric)
     columns = ("id", "step", "name", "superseded_at", "metrics", "logged_metrics")

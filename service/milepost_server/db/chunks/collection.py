@@ -11,6 +11,7 @@ from milepost_server.db.catalog import entries, projects
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import objects, uploads
 from milepost_server.db.database import Database
+from milepost_server.db.telemetry import copies
 
 _uploads, _objects, _holds, _leases = tables.uploads.c, tables.objects.c, tables.holds.c, tables.leases.c
 
@@ -74,6 +75,7 @@ def _purge_deleted_runs(sql: sa.Connection, project: ProjectKey, grace_secs: flo
         if sql.execute(sa.delete(table).where(sa.tuple_(*table.primary_key).in_(some))).rowcount:
             return True
     uploads.release(sql, _uploads.run_id == run_id, _uploads.released_at.is_(None))
+    copies.release(sql, run_id)
     sql.execute(sa.delete(tables.runs).filter_by(id=run_id))
     return True
 

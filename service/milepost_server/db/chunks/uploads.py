@@ -25,6 +25,10 @@ _PENDING = sa.select(objects_table).where(
     objects_table.c.upload_id == sa.bindparam("upload_id"),
     objects_table.c.suffix.in_(sa.bindparam("suffixes", expanding=True)),
 )
+_UNCONFIRMED = sa.select(objects_table).where(
+    objects_table.c.upload_id == sa.bindparam("upload_id"),
+    objects_table.c.digest.in_(sa.bindparam("digests", expanding=True)),
+)
 
 
 @dataclass(frozen=True)
@@ -86,10 +90,14 @@ def release(sql: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
     )
 
 
-def abort(database: Database, upload: UploadKey) -> None:
+def abort(database: Database, upload: UploadKey, grace_secs: float) -> None:
+    """What was never confirmed stops counting against the quota at once, so that the next try has room."""
     with database.locked(upload.run.project.id) as sql:
         if (found := row(sql, upload)) and found.entry_id is None:
             release(sql, uploads.c.id == found.id)
+            unconfirmed = sql.scalars(sa.select(objects_table.c.id).filter_by(upload_id=found.id)).all()
+            for ids in paging.batches(unconfirmed):
+                objects.condemn(sql, upload.run.project, ids, grace_secs)
 
 
 def offer(database: Database, upload: UploadKey, offered: Offer) -> OfferReply:
@@ -107,13 +115,15 @@ def offer(database: Database, upload: UploadKey, offered: Offer) -> OfferReply:
 
 
 def reserve(
-    database: Database, upload: UploadKey, wanted: Sequence[NewObject], ttl_secs: float
+    database: Database, upload: UploadKey, wanted: Sequence[NewObject], ttl_secs: float, reuse: bool = False
 ) -> tuple[list[tuple[NewObject, str]], list[str]]:
     """Pin the chunks, and record a key for each object that is needed, before anything is signed.
 
     Returns those objects with their suffixes, and the digests that are stored already.
     A difference is left out if it would make a chain or its base is gone. Otherwise its row, from
     now on, keeps the base from collection.
+
+    With `reuse`, an object that the upload has asked for before keeps its key, and is charged only once.
     """
     project = upload.run.project
     with database.locked(project.id) as sql:
@@ -126,23 +136,25 @@ def reserve(
         wanted = [new for new in wanted if not objects.is_readable(known, new.digest)]
         must_be_alone = objects.serving_as_bases(sql, project, [new.digest for new in wanted if new.base])
         must_be_alone |= {new.base for new in wanted if new.base}
+        earlier = _asked_before(sql, found.id, wanted) if reuse else {}
         reserved = [
-            (new, secrets.token_hex(8))
+            (new, earlier.get((new.digest, new.size, new.base)) or secrets.token_hex(8))
             for new in wanted
             if not new.base or (objects.can_be_base(known, new.base) and new.digest not in must_be_alone)
         ]
         # The extra second covers the signing, which follows this transaction.
-        shared = {
-            "project_id": project.id,
-            "upload_id": found.id,
-            "writable_until": time.time() + ttl_secs + 1,
-        }
+        until, again = time.time() + ttl_secs + 1, set(earlier.values())
+        shared = {"project_id": project.id, "upload_id": found.id, "writable_until": until}
+        if again:
+            mine = sa.update(objects_table).filter_by(upload_id=found.id)
+            sql.execute(mine.where(objects_table.c.suffix.in_(again)).values(writable_until=until))
         rows = [
             {"digest": new.digest, "suffix": suffix, "size": new.size, "base": new.base, **shared}
             for new, suffix in reserved
+            if suffix not in again
         ]
         if rows:
-            projects.charge(sql, project, sum(new.size for new, _ in reserved))
+            projects.charge(sql, project, sum(new.size for new, suffix in reserved if suffix not in again))
             sql.execute(_RESERVE, rows)
     return reserved, stored
 
@@ -199,6 +211,13 @@ def pin(sql: sa.Connection, found: Any, digests: Collection[str]) -> None:
             {"upload_id": found.id, "project_id": found.project_id, "digest": digest} for digest in digests
         ]
         sql.execute(insert_new(sql, holds), rows)
+
+
+def _asked_before(
+    sql: sa.Connection, upload_id: int, wanted: Sequence[NewObject]
+) -> dict[tuple[str, int, str | None], str]:
+    rows = sql.execute(_UNCONFIRMED, {"upload_id": upload_id, "digests": [new.digest for new in wanted]})
+    return {(row.digest, row.size, row.base): row.suffix for row in rows}
 
 
 def _pending(

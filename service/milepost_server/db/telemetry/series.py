@@ -3,6 +3,7 @@
 A chart of a long run reads only the extremes, and a step logged twice is stored once.
 """
 
+import secrets
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ import numpy as np
 import sqlalchemy as sa
 
 from milepost_core.analysis import thinning
-from milepost_core.analysis.points import METRIC_ROW, STEP_ROW, Points, in_order
+from milepost_core.analysis.points import LOSS, METRIC_ROW, STEP_ROW, Points, column, in_order
 from milepost_core.protocol.errors import TooLarge
 from milepost_core.protocol.fields import MAX_INT
 from milepost_server.db.catalog import runs
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
+from milepost_server.db.paging import batches
 from milepost_server.db.tables import attempts, blocks, entries
 
 # The series of StepRecords. Every other series is a metric, and those have names.
@@ -56,13 +58,63 @@ def write(database: Database, run: RunKey, attempt: int | None, batch: Mapping[s
             if len(points):
                 is_new = _merge(sql, {"run_id": run.id, "series": name, "attempt": attempt}, in_order(points))
                 may_be_new |= is_new and name != STEPS
-        if may_be_new and _count_metrics(sql, run) > MAX_METRICS:
+        if may_be_new and len(metric_names(sql, run)) > MAX_METRICS:
             raise TooLarge(f"{run} would have over {MAX_METRICS:,} metrics; does a name hold the step?")
         _wake_retention(sql, run, batch)
 
 
+def restore(sql: sa.Connection, run_id: int, name: str, attempt: int, data: bytes) -> None:
+    """Add points that come from the store's copy."""
+    points = np.frombuffer(data, row_type(name))
+    _merge(sql, {"run_id": run_id, "series": name, "attempt": attempt}, in_order(points), is_copied=True)
+
+
+def row_type(name: str) -> np.dtype[np.void]:
+    return STEP_ROW if name == STEPS else METRIC_ROW
+
+
 def read(sql: sa.Connection, run: RunKey, name: str, view: View = _EVERYTHING) -> Points:
     return _join(name, view, sql.execute(_select(run, name, view, blocks.c.points)).all())
+
+
+def block_starts(sql: sa.Connection, run: RunKey, last_step: int) -> list[int]:
+    """Where each block of step records in the history begins, up to that step. It reads only the index."""
+    query = _select(run, STEPS, View(0, last_step)).with_only_columns(blocks.c.first_step).order_by(None)
+    return sorted(set(sql.scalars(query)))
+
+
+def read_blocks(sql: sa.Connection, run: RunKey, starts: Sequence[int]) -> Points:
+    query = _select(run, STEPS, _EVERYTHING, blocks.c.points).where(blocks.c.first_step.in_(starts))
+    return _join(STEPS, _EVERYTHING, sql.execute(query).all())
+
+
+def first_broken_step(sql: sa.Connection, run: RunKey) -> int:
+    """The first step in the history whose loss is not finite, or else the highest that there can be."""
+    marked = (
+        sa.select(blocks.c.broken_step, blocks.c.last_step)
+        .select_from(_BLOCKS)
+        .where(
+            blocks.c.run_id == run.id,
+            blocks.c.broken_step >= 0,
+            blocks.c.broken_step + 0 <= attempts.c.last_step,
+        )
+    )
+    after = -1
+    while row := sql.execute(
+        marked.where(blocks.c.broken_step > after).order_by(blocks.c.broken_step).limit(1)
+    ).first():
+        # A later attempt may have logged those steps again.
+        if (step := _broken_step(read(sql, run, STEPS, View(*row)))) is not None:
+            return step
+        after = row.broken_step
+    return MAX_INT
+
+
+def most_points(database: Database, run: RunKey, name: str) -> int:
+    """An upper bound on the length of a series."""
+    with database.read() as sql:
+        count = sa.select(sa.func.count()).select_from(blocks).filter_by(run_id=run.id, series=name)
+        return _BLOCK_POINTS * sql.execute(count).scalar_one()
 
 
 def read_page(
@@ -101,11 +153,20 @@ def values_at(sql: sa.Connection, run: RunKey, name: str, steps: Sequence[int]) 
     """A metric's values in the history at these steps, which are entries' steps. It reads no other block."""
     if not steps:
         return {}
-    covers = sa.exists().where(
-        entries.c.run_id == run.id, entries.c.step.between(blocks.c.first_step, blocks.c.last_step)
+    starts = sa.select(_start_of_block(name, entries.c.step)).where(
+        entries.c.run_id == run.id, attempts.c.run_id == run.id, attempts.c.last_step >= 0
     )
-    view = View(min(steps), max(steps))
-    points = _join(name, view, sql.execute(_select(run, name, view, blocks.c.points).where(covers)).all())
+    covering = {start for start in sql.scalars(starts) if start is not None}
+    rows = [
+        row
+        for batch in batches(sorted(covering))
+        for row in sql.execute(
+            _select(run, name, _EVERYTHING, blocks.c.points, blocks.c.attempt).where(
+                blocks.c.first_step.in_(batch)
+            )
+        )
+    ]
+    points = _join(name, _EVERYTHING, sorted(rows, key=lambda row: row.attempt))
     points = points[np.isin(points["step"], steps)]
     return dict(zip(points["step"].tolist(), points["values"][:, 0].tolist(), strict=True))
 
@@ -123,16 +184,32 @@ def move_later_attempts(sql: sa.Connection, run: RunKey, attempt: int) -> None:
 
 def last_step(sql: sa.Connection, run: RunKey, name: str | None = None) -> int | None:
     """How far the history reaches, in one series or in any."""
-    query = sa.select(sa.func.max(REACH)).select_from(_BLOCKS)
-    query = query if name is None else query.where(blocks.c.series == name)
-    step: int | None = sql.scalar(
-        query.where(blocks.c.run_id == run.id, blocks.c.first_step <= attempts.c.last_step)
+    own = (blocks.c.run_id == attempts.c.run_id, blocks.c.attempt == attempts.c.number)
+    ends = sa.select(blocks.c.last_step).where(*own, blocks.c.first_step <= attempts.c.last_step).limit(1)
+    # Each order is that of an index, so that one block of each attempt is looked at.
+    if name is None:
+        ends = ends.order_by(blocks.c.last_step.desc())
+    else:
+        ends = ends.where(blocks.c.series == name).order_by(blocks.c.first_step.desc())
+    query = sa.select(attempts.c.last_step, ends.scalar_subquery()).where(
+        attempts.c.run_id == run.id, attempts.c.last_step >= 0
     )
-    return step
+    return max((min(until, end) for until, end in sql.execute(query) if end is not None), default=None)
 
 
 def metric_names(sql: sa.Connection, run: RunKey) -> list[str]:
-    return sorted(set(sql.scalars(sa.select(blocks.c.series).filter_by(run_id=run.id).distinct())) - {STEPS})
+    """It skips through the index from name to name, however many blocks each has."""
+
+    def after(name: Any) -> sa.ScalarSelect[Any]:
+        return (
+            sa.select(sa.func.min(blocks.c.series))
+            .where(blocks.c.run_id == run.id, blocks.c.series > name)
+            .scalar_subquery()
+        )
+
+    names = sa.select(after(STEPS).label("name")).cte(recursive=True)
+    names = names.union_all(sa.select(after(names.c.name)).where(names.c.name.is_not(None)))
+    return sorted(filter(None, sql.scalars(sa.select(names.c.name))))
 
 
 def list_metrics(database: Database, run: RunKey) -> list[str]:
@@ -149,11 +226,6 @@ def _wake_retention(sql: sa.Connection, run: RunKey, batch: Mapping[str, Points]
             runs.update(sql, run, retention_due_at=time.time())
 
 
-def _count_metrics(sql: sa.Connection, run: RunKey) -> int:
-    count = sa.select(sa.func.count(blocks.c.series.distinct()))
-    return sql.execute(count.where(blocks.c.run_id == run.id, blocks.c.series != STEPS)).scalar_one()
-
-
 def _select(run: RunKey, name: str, view: View, *columns: Any) -> sa.Select[Any]:
     """For each block in view, oldest attempt first: the last step that counts of it, then the columns."""
     until = attempts.c.last_step if view.attempt is None else sa.literal(MAX_INT, sa.BigInteger)
@@ -161,18 +233,32 @@ def _select(run: RunKey, name: str, view: View, *columns: Any) -> sa.Select[Any]
         sa.select(until.label("until"), *columns)
         .select_from(_BLOCKS)
         .where(blocks.c.run_id == run.id, blocks.c.series == name, blocks.c.first_step <= until)
-        .where(blocks.c.first_step <= view.last_step, blocks.c.last_step >= view.first_step)
+        .where(blocks.c.first_step <= view.last_step)
         .order_by(blocks.c.attempt, blocks.c.first_step)
     )
+    if view.first_step:
+        floor = sa.func.coalesce(_start_of_block(name, view.first_step), 0)
+        query = query.where(blocks.c.first_step >= floor, blocks.c.last_step >= view.first_step)
     return query if view.attempt is None else query.where(blocks.c.attempt == view.attempt)
+
+
+def _start_of_block(name: str, step: Any) -> sa.ScalarSelect[Any]:
+    """For the attempt of the enclosing query: where the last block begins that starts at or before a step."""
+    own = blocks.alias()
+    mine = own.c.run_id == attempts.c.run_id, own.c.attempt == attempts.c.number, own.c.series == name
+    return (
+        sa.select(sa.func.max(own.c.first_step))
+        .where(*mine, own.c.first_step <= step)
+        .correlate_except(own)
+        .scalar_subquery()
+    )
 
 
 def _join(name: str, view: View, rows: Sequence[Any]) -> Points:
     """Rows that begin with `until` and packed points, as one series. Later attempts win a step."""
-    row_type = STEP_ROW if name == STEPS else METRIC_ROW
-    points = np.frombuffer(b"".join(row[1] for row in rows), row_type)
+    points = np.frombuffer(b"".join(row[1] for row in rows), row_type(name))
     until = np.repeat(
-        np.array([row[0] for row in rows], np.int64), [len(row[1]) // row_type.itemsize for row in rows]
+        np.array([row[0] for row in rows], np.int64), [len(row[1]) // points.itemsize for row in rows]
     )
     steps = points["step"]
     wanted = (steps >= view.first_step) & (steps <= np.minimum(until, view.last_step))
@@ -190,7 +276,7 @@ def _partial(rows: Sequence[Any], view: View) -> list[int]:
     return indexes
 
 
-def _merge(sql: sa.Connection, series: dict[str, Any], points: Points) -> bool:
+def _merge(sql: sa.Connection, series: dict[str, Any], points: Points, is_copied: bool = False) -> bool:
     """Each new point joins the last block that starts at or before it, or else the first.
 
     Only those blocks are rewritten. True if the series had none.
@@ -207,9 +293,16 @@ def _merge(sql: sa.Connection, series: dict[str, Any], points: Points) -> bool:
     for first, group in zip(firsts or [None], groups, strict=True):
         if not len(group):
             continue
+        uncopied = [] if is_copied else [int(group["step"][0])]
         if first is not None:
-            taken = sa.delete(blocks).filter_by(first_step=first, **series).returning(blocks.c.points)
-            old = np.frombuffer(sql.execute(taken).scalar_one(), points.dtype)
+            taken = (
+                sa.delete(blocks)
+                .filter_by(first_step=first, **series)
+                .returning(blocks.c.points, blocks.c.uncopied_from)
+            )
+            data, since = sql.execute(taken).one()
+            old = np.frombuffer(data, points.dtype)
+            uncopied += [] if since is None else [since]
             appending = group["step"][0] > old["step"][-1]
             group = in_order(np.concatenate([old, group]))
         # Appending fills each block. An insertion splits one evenly, so that the next finds room.
@@ -217,15 +310,25 @@ def _merge(sql: sa.Connection, series: dict[str, Any], points: Points) -> bool:
             parts = np.split(group, range(_BLOCK_POINTS, len(group), _BLOCK_POINTS))
         else:
             parts = np.array_split(group, -(-len(group) // _BLOCK_POINTS))
-        rows += [_block(part) | series for part in parts]
+        rows += [_block(part, min(uncopied, default=None)) | series for part in parts]
     sql.execute(sa.insert(blocks), rows)
     return not firsts
 
 
-def _block(points: Points) -> dict[str, Any]:
+def _broken_step(points: Points) -> int | None:
+    steps, losses = column(points, LOSS)
+    return next(iter(steps[~np.isfinite(losses)].tolist()), None)
+
+
+def _block(points: Points, uncopied_from: int | None) -> dict[str, Any]:
     return {
         "first_step": int(points["step"][0]),
         "last_step": int(points["step"][-1]),
         "extremes": thinning.extremes(points).tobytes(),
         "points": points.tobytes(),
+        "broken_step": _broken_step(points) if points.dtype == STEP_ROW else None,
+        "uncopied_from": uncopied_from
+        if uncopied_from is not None and uncopied_from <= points["step"][-1]
+        else None,
+        "stamp": secrets.randbits(62),
     }

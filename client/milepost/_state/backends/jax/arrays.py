@@ -12,6 +12,7 @@ from milepost._state.backends.live import LiveArray, can_import
 from milepost._state.deferred import Deferred
 from milepost._state.nodes import Refusal
 from milepost._state.slabs import pieces
+from milepost._versions import require_version
 from milepost.errors import DeserializeError, InvalidRequest
 from milepost_core.format import dtypes
 from milepost_core.format.boxes import Box
@@ -29,6 +30,7 @@ class JaxArray(LiveArray):
     __slots__ = ("_lock", "_shards")
 
     def __init__(self, value: Any) -> None:
+        require_version("jax")
         jax, data = imported(), value
         if isinstance(value, jax.core.Tracer):
             raise Refusal("it is being traced, and has no values", "Do this outside jit, grad and vmap")
@@ -150,6 +152,7 @@ def available() -> bool:
 
 
 def allocate(dtype: str, shape: tuple[int, ...], detail: dict[str, Any], device: Any) -> LiveArray:
+    require_version("jax")
     if problem := narrowing(dtype):
         raise DeserializeError(f"cannot load an array of shape {shape}: {problem}")
     return NewArray(dtype, shape, detail, Place.of_device(device))

@@ -17,6 +17,7 @@ from milepost._state.backends.numpy import read_bits, write_bits
 from milepost._state.backends.torch.memory import ask_for_huge_pages
 from milepost._state.nodes import Refusal
 from milepost._state.slabs import pieces
+from milepost._versions import require_version
 from milepost.errors import DeserializeError, InvalidRequest
 from milepost_core.engine.tensors import Read
 from milepost_core.format import dtypes
@@ -52,6 +53,10 @@ class TorchTensor(LiveArray):
         if self._strides is not None:
             count = 1 + sum((n - 1) * step for n, step in zip(self.shape, self._strides, strict=True))
         self._extent = count and (int(tensor.storage_offset()) + count) * tensor.element_size()
+
+    @property
+    def is_thread_bound(self) -> bool:
+        return bool(self._tensor.is_mps)
 
     @property
     def has_memory(self) -> bool:
@@ -187,12 +192,15 @@ def wrap(value: object) -> LiveArray | None:
     torch = imported()
     if torch is None or not isinstance(value, torch.Tensor):
         return value if isinstance(value, SplitArray) else None
+    require_version("torch")
     return _wrap_sharded(value) if is_sharded(value) else _wrap_plain(value)
 
 
 def is_sharded(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    module = sys.modules.get("torch.distributed.tensor._api") or sys.modules.get(
+        "torch.distributed._tensor.api"
+    )
+    return isinstance(value, getattr(module, "DTensor", ()))
 
 
 def from_shards(shape: tuple[int, ...], shards: Sequence[tuple[tuple[int, ...], Any]]) -> SplitArray:
