@@ -1,4 +1,4 @@
-"""A thousand faults against real processes. Ends with an error if anything is lost, wrong or leaked."""
+"""Three thousand faults against real processes. Ends with an error if anything is lost, wrong or leaked."""
 
 import argparse
 import collections
@@ -41,7 +41,7 @@ def main(count, seed):
     decks = {(kind, backend): deck(kind, backend, rng) for kind in KINDS for backend in BACKENDS}
     plans = [(backend, []) for backend in BACKENDS]
     # A few more than are asked for, since one that misses is not counted.
-    while sum(len(faults) for _, faults in plans) < count * 1.05:
+    while sum(len(faults) for _, faults in plans) < count * 1.04:
         for backend, faults in plans:
             (kind,) = rng.choices(list(KINDS), [WEIGHTS.get(kind, 2) for kind in KINDS])
             faults += filter(None, [next(decks[kind, backend], None)])
@@ -75,7 +75,7 @@ def main(count, seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--faults", type=int, default=3000)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     sys.exit(main(arguments.faults, arguments.seed))

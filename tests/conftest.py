@@ -18,6 +18,7 @@ from tests.rig.service import Service, clean_environment
 BACKENDS = ["sqlite-folder", "postgres-minio", "postgres-seaweedfs"]
 SLOW = (
     "tests/background/test_kills.py",
+    "tests/compat/test_frameworks.py",
     "tests/faults/test_faults.py",
     "tests/frozen/test_old_client.py",
     "tests/packaging/test_install.py",

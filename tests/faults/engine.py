@@ -75,6 +75,8 @@ class _Trial:
         for path in world.client_disk.folder.glob("spool/*/[0-9]*.*"):
             if path.suffix != ".draft":
                 model.complain(UNEXPECTED, f"{path.name} is still in the spool")
+        if not world.history_can_be_recovered():
+            model.complain(LOST, "the store's copy of the telemetry is not what the service has")
         for key in world.delete_everything():
             model.complain(LEAKED, key)
         self._file_complaints("the end")
@@ -126,8 +128,9 @@ class _Trial:
         model, choose = self._model, self._random.choice
         kept = model.kept()
         match action:
-            case "save" | "save_in_background" | "upload":
-                steps = [self._step_to_save() for _ in range(2 if action == "save_in_background" else 1)]
+            case "save" | "save_in_background" | "upload" | "save_and_stop" | "purge_save_and_stop":
+                count = 2 if action in ("save_in_background", "purge_save_and_stop") else 1
+                steps = [self._step_to_save() for _ in range(count)]
                 for step in steps:
                     model.offer(step, "file" if action == "upload" else "state")
                 return steps, None
@@ -170,6 +173,9 @@ class _Trial:
         if not end["done"] or (fault and fault.kind == "kill client"):
             self._start_again(action, fault, end)
         new = model.check_listing(world.listed("/checkpoints"), changed, end["done"])
+        for step in (event["spooled"] for event in events if "spooled" in event):
+            if step not in [saved.step for saved in model.entries.values()]:
+                model.complain(LOST, f"the save of step {step} was in the spool, and has not arrived")
         kept = model.kept()
         # The oldest has had the most time to lose a chunk to collection.
         self._check_loads({*new, *kept[: self._random.random() < 0.4]} & set(kept))
@@ -181,7 +187,9 @@ class _Trial:
 
     def _start_again(self, action, fault, end):
         """As a scheduler would after a job has died. The new process sends what is in the spool."""
-        fitting = {"kill client": "Killed", "full disk, client": "SpoolFull"}.get(fault and fault.kind)
+        fitting = {"kill client": "Killed", "stop client": "Killed", "full disk, client": "SpoolFull"}.get(
+            fault and fault.kind
+        )
         if end.get("error") == "ServiceUnavailable" and fault:
             self._model.seen["gave up"] += 1
         elif end.get("error") not in (None, fitting):

@@ -1,6 +1,7 @@
 """The faults, and how each is brought about."""
 
 import contextlib
+import dataclasses
 import itertools
 import re
 import signal
@@ -12,12 +13,14 @@ from dataclasses import dataclass
 from tests.faults import stages
 from tests.faults.stages import API, COLLECTION, SAVE, SERVICE_TO_STORE, SIGNED
 from tests.faults.world import RETRY_SECS, URL_SECS
-from tests.rig.relay import Call
+from tests.rig.relay import BUSY, Call
 
 _STORE = SIGNED + SERVICE_TO_STORE
 _ANYWHERE = [*API, *SIGNED, "commit in SQL", "retention", *(s for s in SERVICE_TO_STORE if s != "sweep")]
 _API_SENDS = [stage for stage in API if stage not in ("open", "tag", "delete", "download")]
 _API_ANSWERS = [stage for stage in API if stage not in ("telemetry", "delete")]
+
+_LASTS_SECS = {"busy": 1, "crawl": 1.5, "silence": 3}
 
 # Each kind of fault, and the stages at which it can strike.
 KINDS = {
@@ -40,6 +43,12 @@ KINDS = {
     "full disk, client": ["cache", "spool"],
     "full disk, service": [*SAVE, "upload", "telemetry", "tag", "delete", "lease"],
     "expire URL": SIGNED,
+    **{f"{harm}, service": API for harm in ("busy", "crawl", "silence")},
+    **{f"{harm}, store": _STORE for harm in ("busy", "crawl", "silence")},
+    "late reset, store": SIGNED,
+    # The job is told to stop while the service is silent, and is killed once its save is in the spool.
+    "stop client": ["stop", "stop after a purge"],
+    "filled disk, service": ["lease", "download", "delete"],
 }
 
 
@@ -52,6 +61,8 @@ class Fault:
     after: bool = False
 
     def suits(self, backend):
+        if backend == "postgres-minio" and self.kind == "filled disk, service":
+            return False
         if backend == "postgres-minio":
             return self.kind != "full disk, service" or self.stage == "upload"
         return not self.kind.startswith("restart") and self.stage not in [*SERVICE_TO_STORE, *stages.SQL]
@@ -65,6 +76,8 @@ class Injection:
         self._harm = fault.kind.partition(",")[0]
         self.hit, self._striking = threading.Event(), threading.Lock()
         self._stack, self._restarts = contextlib.ExitStack(), []
+        # For a fault that lasts: the link that it is on, and until when.
+        self._link, self._until, self._over = None, 0, threading.Event()
 
     def __enter__(self):
         world = self._world
@@ -74,6 +87,11 @@ class Injection:
             if self._fault.stage == "spool":
                 world.relays[-1].rule = lambda call: None
             return self
+        if self._harm == "stop client":
+            world.client.ask("send_spool")  # so that it has opened the run
+            world.relays[-1].rule = lambda call: self._over.wait(60) and None
+            self.hit.set()
+            return self
         for relay in world.relays:
             relay.rule = self._on_call
         if self._fault.stage in stages.SQL:
@@ -81,6 +99,7 @@ class Injection:
         return self
 
     def __exit__(self, *_):
+        self._over.set()
         for relay in self._world.relays:
             relay.rule = Call.forward
         if self._world.tap:
@@ -112,6 +131,8 @@ class Injection:
                 self._end_process()
 
     def _on_call(self, call):
+        if call.target == self._link and time.monotonic() < self._until:
+            return self._suffer(call)
         with self._turn(stages.of_call(call) == self._fault.stage) as mine:
             if mine and self._harm.startswith(("kill", "restart")):
                 answer = call.forward() if self._fault.after else None
@@ -144,6 +165,15 @@ class Injection:
                 call.wait_for_hang_up(RETRY_SECS + 1)
                 if self._fault.stage not in SERVICE_TO_STORE:  # it arrives all the same, beside its retry
                     call.forward()
+            case ["busy" | "crawl" | "silence"]:
+                self._link, self._until = call.target, time.monotonic() + _LASTS_SECS[self._harm]
+                self.hit.set()
+                answer = BUSY if self._harm == "busy" else self._suffer(call)
+            case ["late", "reset"]:
+                time.sleep(2.1)
+            case ["filled", "disk"]:
+                with self._world.service_disk.full(self._world.service.process.pid):
+                    answer = call.forward()
             case ["lose", "reply"]:
                 hit = call.forward() is not None
             case [how, "request"]:
@@ -165,6 +195,16 @@ class Injection:
         if hit:
             self.hit.set()
         return answer
+
+    def _suffer(self, call):
+        """What becomes of every call on the link while the fault lasts."""
+        if self._harm == "busy":
+            return BUSY if self._random.random() < 0.5 else call.forward()
+        if self._harm == "silence":
+            self._over.wait(self._until - time.monotonic())
+            return call.forward() if self._random.random() < 0.5 else None
+        answer = call.forward()
+        return answer and dataclasses.replace(answer, secs=0.5)
 
     def _damaged(self, body, how):
         at = self._random.randrange(len(body))

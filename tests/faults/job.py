@@ -5,6 +5,8 @@ import hashlib
 import json
 import logging
 import os
+import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -58,6 +60,26 @@ class Job:
                 say(saved=vars_of(future.result(20)), step=step)
         except TimeoutError:
             self.recorder.wait()
+
+    def save_and_stop(self, step):
+        with milepost.StopSignal():
+            signal.raise_signal(signal.SIGTERM)
+            self._spool(step)
+            say(spooled=step)
+            signal.raise_signal(signal.SIGKILL)
+
+    def purge_save_and_stop(self, lost, step):
+        with milepost.StopSignal():
+            signal.raise_signal(signal.SIGTERM)
+            self._spool(lost)
+            for folder in Path(os.environ["MILEPOST_CACHE_DIR"]).glob("[cs]*"):
+                shutil.rmtree(folder)
+            self.save_and_stop(step)
+
+    def _spool(self, step):
+        """It must be there long before a scheduler would kill the job."""
+        self.recorder.record_async(contents.state(step), **description(step))
+        eventually(lambda: any(Path(os.environ["MILEPOST_CACHE_DIR"]).glob("spool/*/*.save")), 7)
 
     def upload(self, step):
         body, labels = contents.file(step), contents.labels(step, "file")

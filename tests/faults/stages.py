@@ -25,6 +25,8 @@ ACTIONS = {
     # The client's disk.
     "cache": ("save",),
     "spool": ("save_in_background",),
+    "stop": ("save_and_stop",),
+    "stop after a purge": ("purge_save_and_stop",),
 }
 
 SAVE = ["open", "offer", "sign", "put", "confirm", "manifest", "commit"]

@@ -17,6 +17,9 @@ ON_S3 = [
     Fault("flip request, store", "manifest"),
     Fault("flip reply, store", "get"),
     Fault("flip reply, store", "read object"),
+    Fault("busy, store", "read object"),
+    Fault("crawl, store", "get"),
+    Fault("silence, store", "write record"),
 ]
 EMBEDDED = [
     *(Fault("kill client", stage) for stage in SAVE),
@@ -33,6 +36,8 @@ EMBEDDED = [
     Fault("flip reply, service", "lease"),
     Fault("full disk, service", "put"),
     Fault("full disk, client", "cache"),
+    Fault("busy, service", "sign"),
+    Fault("filled disk, service", "lease"),
 ]
 # These mostly wait, so they do it beside the others.
 SLOW = [
@@ -40,6 +45,11 @@ SLOW = [
     Fault("stall, store", "get"),
     Fault("expire URL", "put"),
     Fault("full disk, client", "spool"),
+    Fault("crawl, service", "offer"),
+    Fault("silence, service", "commit"),
+    Fault("late reset, store", "put"),
+    Fault("stop client", "stop"),
+    Fault("stop client", "stop after a purge"),
 ]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import select
+import shutil
 import subprocess
 import sys
 import time
@@ -21,6 +22,7 @@ ADDRESS, RUN = "faults/run", "/v1/projects/faults/runs/run"
 RETRY_SECS, URL_SECS = 8, 2
 # Short, so that leases lapse and collection works all the while.
 _SETTINGS = {"URL_TTL_SECS": URL_SECS, "LEASE_SECS": 4, "GC_GRACE_SECS": 1, "GC_INTERVAL_SECS": 1}
+_SETTINGS["TELEMETRY_COPY_SECS"] = 3
 _HANG_SECS = 120
 
 
@@ -106,6 +108,25 @@ class World:
             items, cursor = items + page["items"], page["next"]
         return items
 
+    def history_can_be_recovered(self):
+        """Whether an empty database, recovered from a copy of the store, gives the same telemetry."""
+        self.client.close()
+        self.service.stop()  # it copies the last of the telemetry
+        heir = Service(self.service.folder.with_name("heir"), forked=True)
+        blobs = heir.folder / "data/blobs"
+        if self.minio:
+            bucket = self.service.store()
+            for key in self._keys():
+                (blobs / key).parent.mkdir(parents=True, exist_ok=True)
+                (blobs / key).write_bytes(bucket.read(key))
+        else:
+            shutil.copytree(self.service_disk.folder / "blobs", blobs)
+        self.service.start()
+        heir.cli("admin", "recover")
+        with heir:
+            routes = (f"{RUN}/export?kind={kind}" for kind in ("steps", "metrics", "messages"))
+            return all(heir.request("GET", route).data == self.insist("GET", route).data for route in routes)
+
     def delete_everything(self):
         """Returns the objects that are left once collection has had its time."""
         self.client.close()
@@ -116,6 +137,9 @@ class World:
         return left
 
     def _objects(self):
+        return [key for key in self._keys() if not key.startswith("_milepost/")]
+
+    def _keys(self):
         if self.minio:
             bucket = self.service.store()
             with s3.client(self.service.env) as client:
@@ -131,7 +155,7 @@ class World:
                 with contextlib.suppress(FileNotFoundError):
                     os.utime(unfinished, (0, 0))
             keys = [os.path.relpath(f"{at}/{name}", root) for at, _, names in os.walk(root) for name in names]
-        return [key for key in keys if not key.startswith("_milepost/")]
+        return keys
 
     def insist(self, method, path, body=None):
         deadline = time.monotonic() + 30

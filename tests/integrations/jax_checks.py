@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax import P
+from jax.sharding import PartitionSpec as P
 
 from milepost import (
     DeserializeError,
@@ -29,6 +29,8 @@ from tests.state.memory import Saved
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
 MESH = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y"))
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -160,12 +162,14 @@ def test_arrays_take_the_sharding_of_the_template_whatever_they_had(recorder):
     with pytest.raises(DeserializeError, match="JAX has no device 'cpu:9'"):
         saved.plan(device="cpu:9")
 
-    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+    with set_mesh(jax.make_mesh((4,), ("x",))):
         state = [
             jax.device_put(each, P("x"))
             for each in (values, jnp.full(4, 0.5), jax.random.split(jax.random.key(0), 4))
         ]
-        loaded = Saved(state).load(into=jax.eval_shape(lambda tree: tree, state))
+        # Before JAX 0.9, eval_shape forgets where the arrays of such a mesh are.
+        abstract = jax.eval_shape(lambda tree: tree, state) if jax.__version_info__ >= (0, 9) else state
+        loaded = Saved(state).load(into=abstract)
         assert exact(loaded) == exact(state)
         assert all(
             a.sharding.is_equivalent_to(b.sharding, a.ndim) for a, b in zip(loaded, state, strict=True)
@@ -173,7 +177,7 @@ def test_arrays_take_the_sharding_of_the_template_whatever_they_had(recorder):
 
 
 def test_64_bit_values_are_never_narrowed(recorder):
-    with jax.enable_x64(True):
+    with enable_x64(True):
         state = {"big": put([2**40 + 1] * 2**21, dtype=np.int64), "weak": jnp.asarray(0.1)}
     recorder.record(state)
     narrow = {"big": jax.ShapeDtypeStruct((2**21,), np.int32), "weak": jnp.asarray(0.0)}
@@ -190,7 +194,7 @@ def test_64_bit_values_are_never_narrowed(recorder):
         with pytest.raises(DeserializeError, match="would narrow float64"):
             Saved(saved).plan(into=template)
     assert recorder.load(device="numpy")["weak"] == 0.1 == StepRecord(1, state["weak"]).grad_norm
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert exact(recorder.load()) == exact(state)
         with pytest.raises(DeserializeError, match="would lose information"):
             recorder.load(into=narrow)

@@ -34,14 +34,14 @@ class Call:
     path: str
     headers: dict
     body: bytes
-    _target: str
+    target: str
     _caller: socket.socket
 
     def forward(self):
         """The server's answer, or None if it gives none."""
         with (
             contextlib.suppress(OSError, http.client.HTTPException),
-            contextlib.closing(http.client.HTTPConnection(self._target, timeout=120)) as upstream,
+            contextlib.closing(http.client.HTTPConnection(self.target, timeout=120)) as upstream,
         ):
             upstream.request(self.method, self.path, self.body or None, self.headers)
             if len(self.body) == int(self.headers.get("content-length", 0)):

@@ -1,10 +1,18 @@
-"""The clipped norm that a step record reports."""
+"""The norms that a step record reports."""
 
 from typing import TypeVar
 
 import torch
 
 _Norm = TypeVar("_Norm", float, torch.Tensor)
+
+
+def total_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
+    if hasattr(torch.nn.utils, "get_total_norm"):  # from torch 2.6
+        return torch.nn.utils.get_total_norm(gradients)
+    norms = [torch.linalg.vector_norm(each).to(gradients[0].device) for each in gradients]
+    total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.tensor(0.0)
+    return total
 
 
 def clipped_norm(norm: _Norm, limit: float) -> _Norm:

@@ -5,7 +5,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 import torch
 
 from milepost import StepRecord
-from milepost.integrations._clipping import clipped_norm
+from milepost.integrations._clipping import clipped_norm, total_norm
 
 __all__ = ["clip_gradients"]
 
@@ -26,9 +26,10 @@ def clip_gradients(
     if scaler is not None:
         _unscale(scaler, optimizer)
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    norm: Any = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])
-    if max_norm is not None:
-        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    if max_norm is None:
+        norm: Any = total_norm([parameter.grad for parameter in parameters])
+    else:
+        norm = torch.nn.utils.clip_grad_norm_(parameters, max_norm)
     if hasattr(norm, "full_tensor"):  # the norm of sharded gradients is itself distributed
         norm = norm.full_tensor()
     return StepRecord(step, norm, None if max_norm is None else clipped_norm(norm, max_norm), loss)

@@ -1,5 +1,6 @@
 """The callback: uploads, telemetry, and the start of an attempt."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
 from milepost_core.protocol.catalog import Entry
 
+_log = logging.getLogger("milepost")
+
 
 class MilepostCallback(TrainerCallback):
     """Uploads each checkpoint folder in the background, and sends what the Trainer logs.
@@ -26,6 +29,8 @@ class MilepostCallback(TrainerCallback):
     _uploads: Uploads
 
     def __init__(self, run: ExperimentRun | RemoteCheckpointRecorder) -> None:
+        if torch.__version__ < "2.6":
+            _log.warning("milepost: with torch before 2.6 the Trainer can save, but refuses to resume")
         self.handle = RunHandle(run)
         self._recorder, self._run = self.handle.recorder, self.handle.run
         # The entry that `resume_path` has found, if any, and its step; until training begins.

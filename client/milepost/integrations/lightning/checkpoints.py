@@ -86,7 +86,8 @@ class MilepostCheckpointIO(CheckpointIO):
                 "file. To resume, pass ckpt_path=resume_path(trainer)"
             )
         location: Any = map_location or "cpu"
-        return TorchCheckpointIO().load_checkpoint(path, location, weights_only=weights_only)
+        options = {} if weights_only is None else {"weights_only": weights_only}  # Lightning 2.5 has none
+        return TorchCheckpointIO().load_checkpoint(path, location, **options)
 
     def remove_checkpoint(self, path: str | Path) -> None:
         if _is_scratch(path):

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from milepost import StepRecord
-from milepost.integrations._clipping import clipped_norm
+from milepost.integrations._clipping import clipped_norm, total_norm
 from milepost.run import ExperimentRun
 
 
@@ -53,7 +53,7 @@ class Steps(Callback):
 
 def _norm(optimizer: torch.optim.Optimizer) -> torch.Tensor:
     gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    return torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+    return total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
 
 
 def _clipped(trainer: Trainer, module: LightningModule, norm: torch.Tensor) -> torch.Tensor | None:

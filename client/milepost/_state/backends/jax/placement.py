@@ -1,5 +1,7 @@
 """Making a JAX array from loaded bytes: on the right devices, of the same type as the one that was saved."""
 
+import contextlib
+import importlib
 import sys
 import threading
 from typing import Any, NamedTuple
@@ -45,8 +47,12 @@ def place_of(value: Any) -> Place:
         return Place.of_device(None)
     if isinstance(sharding, jax.NamedSharding):
         if isinstance(sharding.mesh, jax.sharding.AbstractMesh):  # as eval_shape gives under set_mesh
-            if (mesh := jax.sharding.get_mesh()).abstract_mesh != sharding.mesh:
-                raise Refusal("its mesh names no devices", "Load under jax.set_mesh(mesh)")
+            mesh = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
+            if mesh is None or mesh.abstract_mesh != sharding.mesh:
+                advice = (
+                    "Load under jax.set_mesh(mesh)" if mesh is not None else "Give it a sharding over a Mesh"
+                )
+                raise Refusal("its mesh names no devices", advice)
             sharding = sharding.update(mesh=mesh)
         if getattr(sharding.spec, "unreduced", None):
             raise Refusal("its shards are partial sums", "Reduce it first, with jax.reshard")
@@ -118,7 +124,7 @@ class NewArray(LiveArray):
     def _put(self) -> Any:
         jax, (sharding, device) = sys.modules["jax"], self.device
         # JAX's settings are per thread, and any thread may come here. The caller's allowed this dtype.
-        with jax.enable_x64(True), jax.default_device(device), jax.set_mesh(None):
+        with _enable_x64(jax), jax.default_device(device), _without_mesh(jax):
             array = self._typed(jax.device_put(self._host.value, sharding, may_alias=False))
             return array if sharding is None else jax.device_put(array, sharding)
 
@@ -135,3 +141,17 @@ class NewArray(LiveArray):
 
     def _failure(self, error: Exception) -> DeserializeError:
         return DeserializeError(f"cannot make a JAX array of {self.dtype} and shape {self.shape}: {error}")
+
+
+def _enable_x64(jax: Any) -> Any:
+    return (jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")).enable_x64(
+        True
+    )
+
+
+def _without_mesh(jax: Any) -> Any:
+    if jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    # Only later versions take None for no mesh, and all take a mesh without devices.
+    enter = jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh
+    return enter(jax.sharding.Mesh(np.empty((), object), ()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -216,7 +217,7 @@ def _wrap_sharded(value: Any) -> SplitArray:
     local, mesh = _wrap_plain(value.detach().to_local()), value.device_mesh
     shards = []
     if mesh.get_coordinate() is not None:
-        (chunk,) = value.__create_chunk_list__()
+        chunk = _own_chunk(value)
         if tuple(chunk.sizes) != local.shape and 0 not in local.shape:
             raise Refusal("the DTensor's shard is not of the shape that its placements give")
         shards = [(tuple(chunk.offsets), local)]
@@ -227,6 +228,14 @@ def _wrap_sharded(value: Any) -> SplitArray:
     if value.requires_grad:
         array.detail["requires_grad"] = True
     return array
+
+
+def _own_chunk(value: Any) -> Any:
+    if hasattr(value, "__create_chunk_list__"):  # from torch 2.5
+        return value.__create_chunk_list__()[0]
+    return importlib.import_module("torch.distributed.checkpoint.planner_helpers")._create_chunk_from_dtensor(
+        value
+    )
 
 
 def _check_boxed(value: Any) -> None:
