@@ -127,7 +127,7 @@ class RunHandle:
     def note_stopping(self) -> None:
         """The framework has been told to stop, so a save that is not sent soon should go to the spool."""
         if session := self._connection.unfinished():
-            session.outbox.stopping = True
+            session.outbox.urgency = "stopping"
 
     def follow(self) -> None:
         """Leave it to rank 0 to log, and to say how the run ends."""

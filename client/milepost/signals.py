@@ -1,22 +1,20 @@
 """Turns a scheduler's signal into a flag, so that the loop can save at a step boundary."""
 
-import contextlib
+import math
 import os
 import signal
-import weakref
+import time
 from types import FrameType
 from typing import Any, Self
 
 from milepost.errors import InvalidRequest
 
-_listening: "weakref.WeakSet[StopSignal]" = weakref.WeakSet()
+_raised_at = -math.inf
 
 
-def is_stopping() -> bool:
-    """Whether a `StopSignal` of this process has been raised, and is still open."""
-    with contextlib.suppress(RuntimeError):  # another thread has just made or closed one
-        return any(list(_listening))
-    return False
+def raised_since(moment: float) -> bool:
+    """Whether a `StopSignal` of this process has turned true since that time, by `time.monotonic`."""
+    return _raised_at >= moment
 
 
 class StopSignal:
@@ -42,7 +40,6 @@ class StopSignal:
             except (ValueError, OSError) as error:
                 self.close()
                 raise InvalidRequest(f"cannot listen for signal {number}: {error}") from error
-        _listening.add(self)
         # A forked worker has no loop that would look at the flag, and must die when it is terminated.
         os.register_at_fork(after_in_child=lambda: self._restore(signal.SIGTERM))
 
@@ -51,7 +48,6 @@ class StopSignal:
 
     def close(self) -> None:
         """Stop listening, and put the earlier handlers back."""
-        _listening.discard(self)
         for number in self._earlier:
             self._restore(number)
 
@@ -67,6 +63,7 @@ class StopSignal:
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        global _raised_at
         earlier = self._earlier.get(number)
         if os.getpid() != self._pid and not callable(earlier):
             # A forked worker must outlast a warning sent to the whole process group.
@@ -74,6 +71,6 @@ class StopSignal:
                 self._restore(number)
                 signal.raise_signal(number)
             return
-        self.received = signal.Signals(number)
+        self.received, _raised_at = signal.Signals(number), time.monotonic()
         if callable(earlier) and earlier is not signal.default_int_handler:
             earlier(number, frame)

@@ -20,8 +20,8 @@ _MOUNTS = Path("/proc/self/mounts")
 
 
 class Disk:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._reserve = folder, folder / ".reserve"
+    def __init__(self, folder: Path, reserve: str = ".reserve") -> None:
+        self._folder, self._reserve = folder, folder / reserve
 
     def require(self, size: int) -> None:
         """Refuse that much new data, unless it leaves the headroom."""

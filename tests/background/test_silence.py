@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from milepost import InvalidRequest, RemoteCheckpointRecorder, ServiceUnavailable, StepRecord, StopSignal
+from milepost._queue import sending
 from tests.background.test_outages import leave_a_spool, spooled, train
 from tests.background.test_saves import REFUSAL
 from tests.rig.proxy import Reply
@@ -60,7 +61,7 @@ def test_the_log_does_not_call_a_save_stored_that_was_refused_after_an_outage(
 @pytest.mark.parametrize("how", ["signal", "signal, blocking", "finish", "no sign at all"])
 def test_a_save_reaches_the_spool_long_before_a_silent_service_times_out(how, proxy, open_run, monkeypatch):
     monkeypatch.setenv("MILEPOST_RETRY_SECS", "120")
-    monkeypatch.setattr("milepost._queue.sending._SILENCE_SECS", 1 if how == "no sign at all" else 1000)
+    monkeypatch.setitem(sending._OVERDUE_SECS, "training", (1 if how == "no sign at all" else 1000, 1000))
     recorder = RemoteCheckpointRecorder(open_run())
     _, release = proxy.stall(lambda exchange: True)
     with StopSignal(), ThreadPoolExecutor() as pool:
@@ -87,8 +88,9 @@ def test_a_blocking_save_of_a_stopping_job_outlives_its_error_in_the_spool(proxy
     monkeypatch.setenv("MILEPOST_RETRY_SECS", "0")
     recorder, state = RemoteCheckpointRecorder(open_run()), np.full((900, 300), 7).T
     proxy.fault(lambda exchange: exchange.is_chunk, lambda *_: eventually(lambda: spooled("*.save")) and None)
-    with StopSignal(), pytest.raises(ServiceUnavailable):
+    with StopSignal():
         signal.raise_signal(signal.SIGUSR1)
+    with pytest.raises(ServiceUnavailable):
         recorder.record(state, step=3)
     state[:] = 0
     proxy.mend()

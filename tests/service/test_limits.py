@@ -128,7 +128,7 @@ def test_a_run_with_all_the_metrics_that_it_may_have_still_logs_to_them(service)
         copy = "SELECT run_id, ?, attempt, first_step, last_step, extremes, points FROM blocks"
         (row,) = database.execute(f"{copy} WHERE series = 'first'", ["first"])
         rows = ((row[0], str(number), *row[2:]) for number in range(MAX_METRICS - 2))
-        database.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        database.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL, 0)", rows)
     assert [log(*each).status for each in [("last", 1), ("more", 1), ("last", 0), ("last", 2)]] == [
         200,
         413,

@@ -30,13 +30,13 @@ def connect():
 
 
 def test_past_the_budget_large_requests_get_503_and_training_goes_on(new_service, connect):
-    service = new_service(MILEPOST_MEMORY_BYTES=str(100 << 20))
+    service = new_service(MILEPOST_MEMORY_BYTES=str(110 << 20))
     service.request("POST", f"{RUN}/checkpoints", body=bytes(64 << 20))
     downloads = [connect(service, f"GET {RUN}/checkpoints/1/download", "\r\n") for _ in range(5)]
     body = connect(service, f"POST {RUN}/steps", f"Content-Length: {30 << 20}\r\n\r\n")
     with ExperimentRun("project/other") as run:
         run.log_step(StepRecord(1, 1.0))
-        RemoteCheckpointRecorder(run).record(np.ones(10))
+        RemoteCheckpointRecorder(run).record({f"tensor-{n}": np.ones(1) for n in range(8000)})
     heads = sorted(each.recv(400) for each in [*downloads, body])
     assert [head[9:12] for head in heads] == [b"200"] * 2 + [b"503"] * 4
     assert all(b"retry-after" in head for head in heads[2:])

@@ -1,6 +1,7 @@
 """The bucket's copy of the telemetry."""
 
 import contextlib
+import itertools
 import json
 import math
 
@@ -116,3 +117,35 @@ def test_scrub_has_a_lost_segment_copied_again_and_recovery_names_a_damaged_one(
         2,
         [first.name],
     )
+
+
+def test_a_run_whose_blocks_keep_changing_is_swept_once_in_a_round(copier, open_run, monkeypatch):
+    monkeypatch.setattr(copies, "_BLOCKS_AT_A_TIME", 1)
+    run, put, steps = open_run(), copier.replica.store.put, itertools.count(1)
+    log(run, [0])
+    monkeypatch.setattr(copier.replica.store, "put", lambda *given: (put(*given), log(run, [next(steps)])))
+    copier.copy()
+    names = [
+        name for path in copier.segments() for name, _, _ in segments.Segment.unpack(path.read_bytes()).series
+    ]
+    assert names == ["", "acc"]
+
+
+def test_a_backup_that_lacks_only_telemetry_gets_that_back(copier, open_run):
+    log(run := open_run(), [1, 2])
+    run.finish()
+    service, database = copier.service, copier.service.folder / "data/milepost.db"
+    service.stop()
+    copier.close()
+    backup = database.read_bytes()
+    service.start().request(
+        "POST", f"/v1/projects/{copier.project}/runs/run/messages", json=[{"text": "later"}]
+    )
+    service.stop()
+    database.write_bytes(backup)
+    assert [json.loads(service.cli("admin", "recover", "--json").stdout)["needed"] for _ in range(2)] == [
+        True,
+        False,
+    ]
+    service.start()
+    assert [message.text for message in history(run.name)[3]] == ["up to 2", "later"]

@@ -24,7 +24,9 @@ def curve(fate, at):
         loss[at:] *= 3
     elif fate == "explosion":
         norm[at:] *= 1e4
-        loss[at:] *= 1.1  # or else it would count as learning
+        loss[at:] *= 1.25  # or else it would count as learning
+    elif fate.startswith("ramp"):
+        loss[at:] += np.arange(COUNT - at) / int(fate[5:])
     elif fate == "nan":
         loss[at] = np.nan
     elif fate == "spike":
@@ -37,6 +39,9 @@ def curve(fate, at):
     [
         ("sound", 0),
         ("spike", 150_000),
+        ("ramp 50000", 200_000),
+        ("ramp 80000", 300_000),
+        ("ramp 20000", 30_000),
         *itertools.product(("rise", "explosion", "nan"), (77_777, COUNT - 900)),
     ],
 )
@@ -44,8 +49,12 @@ def test_a_sample_of_a_long_history_finds_the_step_that_the_whole_does(
     fate, at, any_database, open_run, project, monkeypatch
 ):
     run, history, lengths, find = open_run(), curve(fate, at), [], divergence.find
-    expected = None if fate in ("sound", "spike") else at
-    assert getattr(find(history), "step", None) == expected
+    expected = getattr(find(history), "step", None)
+    if fate.startswith("ramp"):  # where a slow rise begins is a matter of degree
+        assert expected > at
+        expected = pytest.approx(expected, abs=4000)
+    else:
+        assert expected == (None if fate in ("sound", "spike") else at)
     monkeypatch.setattr(
         divergence, "find", lambda sample, **options: lengths.append(len(sample)) or find(sample, **options)
     )

@@ -3,10 +3,11 @@
 import abc
 import collections
 import logging
+import math
 import threading
 import time
 import traceback
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from milepost._client.routes import RunClient
 from milepost._queue.spool import Spool
@@ -20,8 +21,9 @@ _TICK_SECS = 1
 # How long a background request is retried before its task goes to the spool.
 _RETRY_SECS = 2
 # A silent link fails only after a long timeout, and a job may be killed before then. So a task goes to the
-# spool once nothing has moved for a while, or, in a job that is stopping, unless it is sent very soon.
-_SILENCE_SECS, _STOPPING_SECS = 8, 2
+# spool once nothing has moved for the first of these times, or once it is as old as the second.
+Urgency: TypeAlias = Literal["training", "closing", "stopping"]
+_OVERDUE_SECS = {"training": (8, math.inf), "closing": (2, 10), "stopping": (2, 2)}
 _log = logging.getLogger("milepost")
 
 
@@ -69,7 +71,8 @@ class SendQueue(abc.ABC, Generic[_T]):
         self._changed = threading.Condition()
         self._wake = threading.Event()
         self._stopped = False
-        self.progress_at = 0.0
+        # When the sending last got on; and the bytes of the first task done in this try, and in its best.
+        self.progress_at, self._done, self._furthest = 0.0, 0, 0
         self._thread = threading.Thread(target=self._work, name="milepost-sender", daemon=True)
 
     @abc.abstractmethod
@@ -99,18 +102,18 @@ class SendQueue(abc.ABC, Generic[_T]):
             self._tasks.append(task)
         self._wake.set()
 
-    def note_progress(self, _: int = 0) -> None:
-        self.progress_at = time.monotonic()
+    def note_progress(self, count: int = 0) -> None:
+        """After a failed try, only getting further than before counts."""
+        self._done += count
+        if self.problem is None or self._done > self._furthest:
+            self.progress_at, self._furthest = time.monotonic(), self._done
 
-    def is_overdue(self, stopping: bool) -> bool:
-        """Whether what is in memory should go to the spool, though no try has failed yet."""
-        waiting = [task.made_at for task in self.tasks() if task.in_memory and task.can_be_spooled]
-        return bool(waiting) and self._is_late(min(waiting), stopping)
-
-    def _is_late(self, made_at: float, stopping: bool) -> bool:
-        if stopping:
-            return time.monotonic() - made_at > _STOPPING_SECS
-        return time.monotonic() - max(made_at, self.progress_at) > _SILENCE_SECS
+    def is_overdue(self, task: _T, urgency: Urgency) -> bool:
+        """Whether it should go to the spool, though no try has failed yet."""
+        now, (silence, age) = time.monotonic(), _OVERDUE_SECS[urgency]
+        return task.in_memory and (
+            now - max(task.made_at, self.progress_at) > silence or now - task.made_at > age
+        )
 
     def spill(self) -> SpoolFull | None:
         """Move the tasks to the spool. Returns the error, if it has no room for all."""
@@ -188,6 +191,7 @@ class SendQueue(abc.ABC, Generic[_T]):
 
     def _try(self, task: _T) -> bool:
         """Returns whether the task has left the queue, stored or refused."""
+        self._done = 0
         try:
             result = self._send(task)
         except Exception as error:
@@ -201,7 +205,7 @@ class SendQueue(abc.ABC, Generic[_T]):
         else:
             task.dispose(delivered=True)
             task.settle(result)
-        self.note_progress()
+        self.progress_at, self._furthest = time.monotonic(), 0
         with self._changed:
             self._tasks.popleft()
             self.problem = None

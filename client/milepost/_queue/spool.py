@@ -107,7 +107,7 @@ class Spool:
     def progress(self) -> int | None:
         """A value that changes whenever the folder's owner gets on with sending it."""
         with contextlib.suppress(OSError):
-            return self.folder.stat().st_mtime_ns
+            return (self.folder / _ORIGIN).stat().st_mtime_ns
         return None
 
     def tend(self, has_progressed: bool) -> None:
@@ -116,7 +116,7 @@ class Spool:
             if self._ownership and self.files(SAVE, LOG):
                 self._claim(only_if_owned=True)
                 if has_progressed:
-                    os.utime(self.folder)
+                    os.utime(self.folder / _ORIGIN)
 
     def write(
         self, number: int, suffix: str, body: Callable[[], tuple[int, Iterable[bytes | memoryview]]]
@@ -197,7 +197,7 @@ class Spool:
                 self.folder.rmdir()
 
 
-def open_body(path: Path) -> tuple[BinaryIO, int]:
+def open_body(path: Path, on_part: Callable[[], None] = lambda: None) -> tuple[BinaryIO, int]:
     """A spooled file, checked and positioned at its body, and the body's size."""
     with contextlib.ExitStack() as on_error:
         file = on_error.enter_context(path.open("rb"))
@@ -208,6 +208,7 @@ def open_body(path: Path) -> tuple[BinaryIO, int]:
         while left > 0 and (part := file.read(min(left, 1 << 20))):
             digest.update(part)
             left -= len(part)
+            on_part()
         if file.read() != digest.digest():
             raise IntegrityError(f"{path} is damaged")
         file.seek(len(_MAGIC))

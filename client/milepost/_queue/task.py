@@ -51,8 +51,12 @@ class Task(abc.ABC):
         """Close whatever was left open for another try."""
 
     def spill(self) -> None:
-        """Move it to the spool, if it can be. Once it is not `in_memory`, its memory may be reused."""
+        """Move it to the spool, if it can be. If it is then not `in_memory`, its memory may be reused."""
+        self.write_to_spool()
+        if self.path:
+            self._leave_memory()
 
+    def write_to_spool(self) -> None:
         def unless_sent(part: bytes | memoryview) -> bytes | memoryview:
             if self._over:
                 raise _AlreadySent
@@ -65,8 +69,6 @@ class Task(abc.ABC):
         with self._spilling, contextlib.suppress(_AlreadySent):
             if self.can_be_spooled and self.in_memory:
                 self.path = self._spool.write(self._number, self.suffix, body)
-            if self.path:  # an earlier call may have been interrupted just here
-                self._leave_memory()
 
     def settle(self, outcome: Any) -> None:
         """Resolve the future with a result or an error, unless that has been done."""
@@ -79,6 +81,7 @@ class Task(abc.ABC):
         self._over = True
         with self._spilling:
             self._over = self.path is None
+        self._leave_memory()
         return not self._over
 
     def dispose(self, delivered: bool) -> None:

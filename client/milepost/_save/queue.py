@@ -1,19 +1,18 @@
 """The queue of a run's saves."""
 
-import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from milepost._client.routes import RunClient
-from milepost._queue.sending import Outage, SendQueue
+from milepost._queue.sending import Outage, SendQueue, Urgency
 from milepost._queue.spool import Spool
 from milepost._save.saver import ClientSave, Saver
 from milepost._save.staging import Staging
 from milepost._save.task import SaveTask
 from milepost._telemetry.queue import TelemetryQueue
 from milepost.entry import CheckpointEntry
-from milepost.errors import InvalidRequest, RecorderError, ServiceUnavailable, SpoolFull
+from milepost.errors import AuthError, InvalidRequest, RecorderError, ServiceUnavailable, SpoolFull
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot
 from milepost_core.protocol.catalog import Selector
@@ -46,25 +45,23 @@ class SaveQueue(SendQueue[SaveTask]):
         try:
             self.drain(self._client.retry_secs)
             entry = self._save(self._client, request, snapshot, advance, resumable=False)
-        except (ServiceUnavailable, KeyboardInterrupt):
+        except BaseException as error:
             self._blocking.discard(task)
-            if task.withdraw():
+            if isinstance(error, Exception) and not isinstance(error, ServiceUnavailable | AuthError):
+                task.dispose(delivered=False)
+            elif task.withdraw():
                 self.put(task)
             raise
-        except BaseException:
-            task.dispose(delivered=True)
-            raise
-        finally:
-            self._blocking.discard(task)
+        self._blocking.discard(task)
         task.dispose(delivered=True)
         return entry
 
-    def spool_blocking_saves(self) -> None:
-        """Their callers are waiting, so their live tensors can be read."""
-        for task in list(self._blocking):
-            if self._is_late(task.made_at, stopping=True):
-                with contextlib.suppress(RecorderError):
-                    task.spill()
+    def spool_overdue(self, urgency: Urgency) -> None:
+        """Write late saves to the spool. They are still sent from memory, for as long as that is theirs."""
+        # The caller of a blocking save is waiting, so its live tensors can be read.
+        for task in self.tasks() + list(self._blocking if urgency == "stopping" else ()):
+            if self.is_overdue(task, urgency):
+                task.write_to_spool()
 
     def save_later(
         self,
@@ -96,7 +93,7 @@ class SaveQueue(SendQueue[SaveTask]):
 
     def _send(self, task: SaveTask) -> CheckpointEntry:
         try:
-            request, snapshot = task.contents()
+            request, snapshot = task.contents(self.note_progress)
         except FileNotFoundError:
             # A process on another machine may have sent it, from a shared home whose locks are local.
             if not task.request or not (entry := self._background.open_upload(task.request.id).entry):

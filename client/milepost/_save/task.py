@@ -52,9 +52,9 @@ class SaveTask(Task):
             super().__init__(folder, str(source[0]))
             self._staged = source
 
-    def contents(self) -> tuple[SaveRequest, Snapshot]:
+    def contents(self, on_part: Callable[[], None]) -> tuple[SaveRequest, Snapshot]:
         with self._moving:
-            request, snapshot = self._staged or self._from_spool()
+            request, snapshot = self._staged or self._from_spool(on_part)
         movable = snapshot.reading_from(
             functools.partial(self._read, index) for index in range(len(snapshot.tensors))
         )
@@ -75,9 +75,9 @@ class SaveTask(Task):
         with self._moving:
             (self._staged or self._from_spool())[1].tensors[index].read(offset, out)
 
-    def _from_spool(self) -> tuple[SaveRequest, Snapshot]:
+    def _from_spool(self, on_part: Callable[[], None] = lambda: None) -> tuple[SaveRequest, Snapshot]:
         assert self.path is not None
-        self._spooled = self._spooled or _SpooledSave(spool.open_body(self.path)[0])
+        self._spooled = self._spooled or _SpooledSave(spool.open_body(self.path, on_part)[0])
         return self._spooled.request, self._spooled.snapshot
 
     def _leave_memory(self) -> None:

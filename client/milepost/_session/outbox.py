@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from milepost import signals
 from milepost._client.job import Job
 from milepost._client.routes import RunClient
-from milepost._queue.sending import Outage
+from milepost._queue.sending import Outage, Urgency
 from milepost._queue.spool import LOG, SAVE, Origin, Spool
 from milepost._save.queue import SaveQueue
 from milepost._save.saver import Saver
@@ -17,7 +17,7 @@ from milepost._save.task import SaveTask
 from milepost._telemetry.queue import TelemetryQueue, TelemetryTask
 from milepost.errors import RecorderError, ServiceUnavailable, SpoolFull
 
-_WATCH_SECS = 0.5
+_WATCH_SECS, _FULL_SECS = 0.5, 10
 _log = logging.getLogger("milepost")
 
 
@@ -50,8 +50,8 @@ class Outbox:
         self.adopt_orphans()
         self.telemetry.start()
         self.saves.start()
-        # Whether the job is known to be about to end, though no `StopSignal` may have said so.
-        self.stopping, self._closed, self._watching = False, threading.Event(), threading.Lock()
+        self.urgency: Urgency = "training"
+        self._closed, self._watching, self._opened_at = threading.Event(), threading.Lock(), time.monotonic()
         threading.Thread(target=self._watch, name="milepost-watchdog", daemon=True).start()
 
     def adopt_orphans(self) -> list[Spool]:
@@ -98,7 +98,7 @@ class Outbox:
     def close(self, timeout: float | None = None) -> None:
         """Send what can be sent, spool the rest, and raise unless all is stored. An interrupt also spools."""
         try:
-            self.stopping = True
+            self.urgency = "stopping" if self.urgency == "stopping" else "closing"
             self.saves.refuse_more()
             for queue in (self.saves, self.telemetry):
                 self.telemetry.pack()  # a save's callback may have logged
@@ -142,19 +142,27 @@ class Outbox:
 
     def _watch(self) -> None:
         """The queues' own threads may be stuck in a request for a minute, and so cannot do this."""
-        progress_at = 0.0
+        progress_at = retry_at = 0.0
         while not self._closed.wait(_WATCH_SECS):
             with self._watching:
                 if self._closed.is_set():
                     return
-                stopping = self.stopping or signals.is_stopping()
-                if stopping:
-                    self.saves.spool_blocking_saves()
-                if self.saves.is_overdue(stopping):
-                    self._spill()
-                elif self.telemetry.is_overdue(stopping):
-                    self.telemetry.spill()
-                self._spool.sync()
-                before, progress_at = progress_at, max(self.saves.progress_at, self.telemetry.progress_at)
+                try:
+                    if time.monotonic() >= retry_at:
+                        self._spool_overdue()
+                except Exception as error:  # whoever needs the room, or waits for the save, will be told
+                    _log.debug("milepost: nothing was spooled: %r", error)
+                    retry_at = time.monotonic() + _FULL_SECS
+                queue = self.saves if self.saves.tasks() else self.telemetry
+                before, progress_at = progress_at, queue.progress_at
                 for spool in (self._spool, *self._adopted):
-                    spool.tend(has_progressed=progress_at > before)
+                    spool.tend(has_progressed=progress_at != before)
+
+    def _spool_overdue(self) -> None:
+        """Saves go first. The telemetry is not packed here, since that may wait for a device that hangs."""
+        urgency = "stopping" if signals.raised_since(self._opened_at) else self.urgency
+        self.saves.spool_overdue(urgency)
+        for task in self.telemetry.tasks():
+            if self.telemetry.is_overdue(task, urgency):
+                task.spill()
+        self._spool.sync()

@@ -107,6 +107,7 @@ class TelemetryQueue(SendQueue[TelemetryTask]):
         try:
             content, refusals = task.contents(), []
         except FileNotFoundError:
+            self._outage.note_failure()
             _log.warning(
                 "milepost: %s has gone from the spool: another machine has sent it, or it is lost", task.path
             )

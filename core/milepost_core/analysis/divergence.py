@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,14 +11,22 @@ from numpy.typing import NDArray
 from milepost_core.analysis.points import LOSS, NORM, Points, column
 from milepost_core.protocol.telemetry import Divergence, Thresholds
 
+# Gives, for each of these steps, how many records of the history it stands for.
+Weigh: TypeAlias = Callable[[NDArray[np.int64]], NDArray[Any]]
+
 _DEFAULTS = Thresholds()
 _LOSS_SHARE = 0.3
 # An explosion need not last a whole window: this many records suffice, at this many times the margin.
 _EXPLOSION_RECORDS, _EXPLOSION_FACTOR = 4, 100
 
 
-def find(points: Points, thresholds: Thresholds = _DEFAULTS, suspected: bool = False) -> Divergence | None:
-    """With `suspected`, a rise counts from its first record, without waiting to see whether it lasts."""
+def find(
+    points: Points, thresholds: Thresholds = _DEFAULTS, suspected: bool = False, weigh: Weigh | None = None
+) -> Divergence | None:
+    """With `suspected`, a rise counts from its first record, without waiting to see whether it lasts.
+
+    `weigh` is for points that are an uneven sample of the history.
+    """
     steps, losses = column(points, LOSS)
     broken = steps[~np.isfinite(losses)]
     found, ending = None, "and stayed up"
@@ -24,13 +34,15 @@ def find(points: Points, thresholds: Thresholds = _DEFAULTS, suspected: bool = F
         found = Divergence(int(broken[0]), f"the loss is not finite at step {broken[0]}")
         points, ending, suspected = points[points["step"] < found.step], f"and {found.reason}", True
     # What came before a rise may itself have been up.
-    while (rise := _earliest_rise(points, thresholds, suspected)) is not None:
+    while (rise := _earliest_rise(points, thresholds, suspected, weigh)) is not None:
         found = Divergence(rise[0], f"the {rise[1]} rose from step {rise[0]} {ending}")
         points, suspected = points[points["step"] < found.step], False
     return found
 
 
-def _earliest_rise(points: Points, thresholds: Thresholds, suspected: bool) -> tuple[int, str] | None:
+def _earliest_rise(
+    points: Points, thresholds: Thresholds, suspected: bool, weigh: Weigh | None
+) -> tuple[int, str] | None:
     window, rises = thresholds.window, []
     for name, index, share in (
         ("loss", LOSS, _LOSS_SHARE),
@@ -41,7 +53,7 @@ def _earliest_rise(points: Points, thresholds: Thresholds, suspected: bool) -> t
         steps, values = steps[values != 0], np.where(np.isfinite(values), values, np.inf)[values != 0]
         ways = [(window, 1), (1, 1) if suspected else (_EXPLOSION_RECORDS, _EXPLOSION_FACTOR)]
         for tail, factor in ways:
-            onset = _onset(values, window, tail, share, factor)
+            onset = _onset(values, window, tail, share, factor, weigh(steps) if weigh else None)
             if onset is None or (len(values) - onset < tail and not suspected):
                 continue
             if index == LOSS or np.isinf(values[-1]) or not _has_improved(points, steps[onset], window):
@@ -49,7 +61,14 @@ def _earliest_rise(points: Points, thresholds: Thresholds, suspected: bool) -> t
     return min(rises, default=None)
 
 
-def _onset(values: NDArray[np.float64], window: int, tail: int, share: float, factor: float) -> int | None:
+def _onset(
+    values: NDArray[np.float64],
+    window: int,
+    tail: int,
+    share: float,
+    factor: float,
+    weights: NDArray[Any] | None,
+) -> int | None:
     """Where the series left its normal range for good, if its last `tail` records lie above the ceiling."""
     if len(values) < tail + 3:
         return None
@@ -64,7 +83,11 @@ def _onset(values: NDArray[np.float64], window: int, tail: int, share: float, fa
         low = float(lows[last])
         if last < 0.97 * counted:  # it changes slowly, and is costly
             sound = np.isfinite(levels[: last + 1])
-            counted, wander = last, _quantile(levels[: last + 1][sound] - lows[: last + 1][sound], 0.9)
+            rises = levels[: last + 1][sound] - lows[: last + 1][sound]
+            counted, wander = (
+                last,
+                _quantile(rises, 0.9, None if weights is None else weights[edges[: last + 1]][sound]),
+            )
         spread = _quantile(spreads[max(last - 3, 0) : last + 1], 0.5)
         normal = low + wander + max(spread / 2, share * abs(low) / 6)
         # The last term keeps the wobble of a value near zero from counting as a rise.
@@ -117,6 +140,9 @@ def _has_improved(points: Points, since: int, window: int) -> bool:
     return _quantile(after, 0.5) < low - 0.05 * abs(low)
 
 
-def _quantile(values: NDArray[np.float64], share: float) -> float:
+def _quantile(values: NDArray[np.float64], share: float, weights: NDArray[Any] | None = None) -> float:
+    if weights is not None:
+        passed = np.cumsum(weights[order := np.argsort(values)])
+        return float(values[order[np.searchsorted(passed, share * passed[-1])]])
     rank = round(share * (len(values) - 1))
     return float(np.partition(values, rank)[rank])

@@ -87,9 +87,8 @@ async def upload_files(
     service.require_room(size)
 
     def save() -> EntryDetail:
-        memory.claim(
-            min(_ENCODING_BYTES, 16 * memory.MIB + 30 * body.size), wait_secs=600
-        )  # a refusal now would waste the whole upload
+        memory.wait_longer(600)
+        memory.claim(min(_ENCODING_BYTES, 16 * memory.MIB + 30 * body.size))
         inputs, digest = body.finish()
         if caller.run_id is None:
             owner = caller.project(project, "write", create=True)

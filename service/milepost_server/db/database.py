@@ -54,7 +54,8 @@ class Database:
     def __init__(self, url: str | Path) -> None:
         parsed = sa.URL.create("sqlite", database=str(url)) if isinstance(url, Path) else _parse(url)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
-        self.disk = Disk(Path(parsed.database or "").parent) if self.is_sqlite else None
+        file = Path(parsed.database or "")
+        self.disk = Disk(file.parent, f"{file.name}-reserve") if self.is_sqlite else None
         if self.disk:
             if sqlite3.sqlite_version_info < (3, 35):  # it has no RETURNING
                 raise InvalidRequest(

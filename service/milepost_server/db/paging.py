@@ -61,5 +61,5 @@ def _fitting(
             if (total := total + sum(filter(None, row))) >= _PAGE_BYTES:
                 fitting = count
                 break
-    memory.claim(8 * total)
+    memory.claim(8 * total, reuses="page")
     return fitting

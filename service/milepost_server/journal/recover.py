@@ -30,7 +30,10 @@ class Recovered:
 def recover(service: Service) -> Recovered:
     """Services stay shut meanwhile, because the database learns of the journal last of all."""
     if (problem := service.pairing.check()) is None:
-        return Recovered(needed=False)
+        # A backup that is newer than the last journal entry may still lack telemetry.
+        count, damaged = telemetry.restore(service, set())
+        totals = len(projects.every(service.database)), *rebuild.count(service.database)
+        return Recovered(True, *totals, damaged_records=damaged) if count else Recovered(needed=False)
     if problem == STORE_IS_OLDER:
         raise Conflict(problem)
     accounts, identity = survey(service.store), service.store.get(IDENTITY_KEY)
@@ -48,7 +51,7 @@ def recover(service: Service) -> Recovered:
         by_project[subject.project][subject] = account
     keys = [_recover_project(service, uid, own) for uid, own in by_project.items()]
 
-    damaged = telemetry.restore(
+    _, damaged = telemetry.restore(
         service, {each[:2] for each, account in accounts.items() if account.deleted and not each.version}
     )
     found = [

@@ -18,6 +18,9 @@ from milepost_server.service import Service
 from milepost_server.storage.store import in_parallel
 
 _RUNS_AT_A_TIME = 8
+# A run with a long backlog gives way to the others after this long, and goes on from its cursor next time.
+_SECS_A_RUN = 15
+_cursors: dict[int, copies.Cursor] = {}
 
 
 def copy(service: Service) -> None:
@@ -43,11 +46,14 @@ def scrub(service: Service, project: ProjectKey, quick: bool) -> None:
             copies.copy_again(service.database, run_id)
 
 
-def restore(service: Service, deleted: Set[tuple[str, str]]) -> list[str]:
-    """Add what the store has to the database. Returns the keys of the segments that are damaged."""
+def restore(service: Service, deleted: Set[tuple[str, str]]) -> tuple[int, list[str]]:
+    """Add the segments that the database does not know. Returns how many, and the keys of the damaged."""
     run_ids, by_run, rows, damaged = copies.run_ids(service.database), defaultdict(list), [], []
-    for key, size in sorted(service.store.listing(segments.PREFIX)):
-        if parsed := segments.parse_key(key):
+    known = copies.known_keys(service.database)
+    listed = sorted(service.store.listing(segments.PREFIX))
+    known |= copies.known_keys(service.database)  # a running service may add and delete some meanwhile
+    for key, size in listed:
+        if key not in known and (parsed := segments.parse_key(key)):
             row = {"key": key, "number": parsed[2], "size": size, "run_id": run_ids.get(parsed[:2], 0)}
             if parsed[:2] in run_ids:
                 by_run[run_ids[parsed[:2]]].append(key)
@@ -60,13 +66,19 @@ def restore(service: Service, deleted: Set[tuple[str, str]]) -> list[str]:
             damaged += [key for key, contents in zip(batch, found, strict=True) if contents is None]
             copies.restore(service.database, run_id, Segment.joined(filter(None, found)))
     copies.learn(service.database, rows)
-    return damaged
+    return len(rows), damaged
 
 
 def _copy_run(service: Service, run_id: int) -> None:
-    while draft := copies.draft(service.database, run_id):
+    """One sweep over its blocks, since those of a busy run change again as soon as they are copied."""
+    cursor, deadline = _cursors.pop(run_id, copies.START), time.monotonic() + _SECS_A_RUN
+    while draft := copies.draft(service.database, run_id, cursor):
         _write(service, draft, draft.contents())
+        cursor = next(((row.series, row.attempt, row.first_step) for row in draft.blocks[-1:]), cursor)
         if not draft.is_full:
+            break
+        if time.monotonic() > deadline:
+            _cursors[run_id] = cursor
             break
     if merger := copies.draft_merger(service.database, run_id):
         parts = in_parallel(functools.partial(_read, service), merger.replaces)

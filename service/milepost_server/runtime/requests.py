@@ -42,7 +42,7 @@ class Observed:
             await send(message)
 
         try:
-            with self._budget.for_request():
+            with self._budget.for_request(writes=scope["method"] != "GET"):
                 await self._app(scope, receive, answering)
         finally:
             _note(scope, status, time.perf_counter() - started)

@@ -1,8 +1,12 @@
 """Which checkpoints are safe to go back to, and which are damaged."""
 
 import bisect
+import functools
+from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from milepost_core.analysis import divergence
 from milepost_server.db.catalog.projects import ProjectKey
@@ -20,16 +24,16 @@ def diverged_at(sql: sa.Connection, run: RunKey, suspected: bool = False) -> int
     """The step at which the run's history diverged, if it did. It reads a bounded number of blocks.
 
     Of a long history it takes the end, and an even sample of the rest. If the divergence falls into a gap
-    of the sample, it samples that gap more closely, until the step is exact.
+    of the sample, it samples that gap more closely, until it has the steps around the onset.
     """
     firsts = series.block_starts(sql, run, series.first_broken_step(sql, run))
     tail = max(len(firsts) - _TAIL_BLOCKS, 0)
     picked = _spread(0, tail, _SAMPLE_BLOCKS) | set(range(tail, len(firsts)))
     for _ in range(_ROUNDS):
         order = sorted(picked)
-        found = divergence.find(
-            series.read_blocks(sql, run, [firsts[at] for at in order]), suspected=suspected
-        )
+        starts = [firsts[at] for at in order]
+        weigh = functools.partial(_weigh, starts, order) if len(order) < len(firsts) else None
+        found = divergence.find(series.read_blocks(sql, run, starts), suspected=suspected, weigh=weigh)
         if found is None:
             return None
         # The blocks on either side of the onset, and all that lie between them.
@@ -39,6 +43,12 @@ def diverged_at(sql: sa.Connection, run: RunKey, suspected: bool = False) -> int
             break
         picked |= closer
     return found.step if found else None
+
+
+def _weigh(starts: list[int], order: list[int], steps: NDArray[np.int64]) -> NDArray[Any]:
+    """A block of the sample stands for itself, and for half of the gap on either side."""
+    weights: NDArray[Any] = np.gradient(order)[np.searchsorted(starts, steps, "right") - 1]
+    return weights
 
 
 def _spread(start: int, stop: int, count: int) -> set[int]:

@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import sqlalchemy as sa
@@ -14,8 +14,12 @@ from milepost_core.protocol.fields import MAX_BATCH
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.database import Database, insert_new
 from milepost_server.db.paging import batches, pages
-from milepost_server.db.tables import blocks, messages, projects, runs, segments
+from milepost_server.db.tables import attempts, blocks, messages, projects, runs, segments
 from milepost_server.db.telemetry import series
+
+# A place among a run's blocks: a series, an attempt and a step.
+Cursor: TypeAlias = tuple[str, int, int]
+START: Cursor = ("", 0, 0)
 
 _BLOCKS_AT_A_TIME, _MESSAGES_AT_A_TIME = 256, 200
 # Far longer than a write can be on its way, so that none lands after its key has been forgotten.
@@ -23,6 +27,7 @@ _SETTLE_SECS = 600
 # This many small segments in a row are merged into one, so that a recovery has few to read.
 MERGED_AT_A_TIME, _SMALL_BYTES = 32, 256 << 10
 _MESSAGE = messages.c["request_id", "attempt", "level", "text", "timestamp_secs"]
+_ORDER = blocks.c["series", "attempt", "first_step"]
 _MARK_BLOCK = sa.update(blocks).where(
     *(
         blocks.c[name] == sa.bindparam(f"own_{name}")
@@ -62,15 +67,20 @@ def runs_behind(database: Database) -> Sequence[int]:
         return sql.scalars(behind).all()
 
 
-def draft(database: Database, run_id: int) -> Draft | None:
-    """Some of what is not copied. The run's lock gives later contents a higher number, on any replica."""
+def draft(database: Database, run_id: int, after: Cursor) -> Draft | None:
+    """Some of what is not copied, from past a cursor.
+
+    The run's lock gives later contents a higher number, on any replica.
+    """
     with database.write() as sql:
         if (owners := _lock(sql, run_id)) is None:
             return None
         changed = sa.select(blocks).where(blocks.c.uncopied_from >= 0, blocks.c.run_id + 0 == run_id)
         said = sa.select(messages).where(messages.c.uncopied == 1, messages.c.run_id + 0 == run_id)
         found = (
-            sql.execute(changed.limit(_BLOCKS_AT_A_TIME)).all(),
+            sql.execute(
+                changed.where(sa.tuple_(*_ORDER) > after).order_by(*_ORDER).limit(_BLOCKS_AT_A_TIME)
+            ).all(),
             sql.execute(said.order_by(messages.c.id).limit(_MESSAGES_AT_A_TIME)).all(),
         )
         last = sql.scalar(sa.select(sa.func.max(segments.c.number)).filter_by(run_id=run_id)) or 0
@@ -170,8 +180,11 @@ def run_ids(database: Database) -> dict[tuple[str, str], int]:
 
 def restore(database: Database, run_id: int, contents: Segment) -> None:
     with database.write() as sql:
-        for name, attempt, points in contents.series:
-            series.restore(sql, run_id, name, attempt, points)
+        # An attempt that the journal lacks will be numbered anew, and must not inherit these points.
+        known = set(sql.scalars(sa.select(attempts.c.number).filter_by(run_id=run_id)))
+        for name, attempt, points in contents.series if _lock(sql, run_id) else []:
+            if attempt in known:
+                series.restore(sql, run_id, name, attempt, points)
         if contents.messages:
             sql.execute(
                 insert_new(sql, messages),
@@ -179,12 +192,15 @@ def restore(database: Database, run_id: int, contents: Segment) -> None:
             )
 
 
+def known_keys(database: Database) -> set[str]:
+    with database.read() as sql:
+        return set(sql.scalars(sa.select(segments.c.key)))
+
+
 def learn(database: Database, found: Sequence[dict[str, Any]]) -> None:
-    """Make the table say which segments the store has."""
-    with database.write() as sql:
-        sql.execute(sa.delete(segments))
-        for batch in batches(found):
-            sql.execute(sa.insert(segments), batch)
+    for batch in batches(found):
+        with database.write() as sql:
+            sql.execute(insert_new(sql, segments), batch)
 
 
 def _lock(sql: sa.Connection, run_id: int) -> Any:
