@@ -1,9 +1,11 @@
-FROM python:3.11-slim-bookworm AS build
+# This image has a C compiler, for the codec. With one that has none, the service uses NumPy instead.
+ARG BUILD_IMAGE=python:3.11-bookworm
+FROM $BUILD_IMAGE AS build
 WORKDIR /src
 COPY requirements.txt ./
 RUN python -m venv /opt/milepost
 RUN /opt/milepost/bin/pip install --no-cache-dir --no-deps -r requirements.txt
-COPY pyproject.toml README.md LICENSE ./
+COPY hatch_build.py pyproject.toml README.md LICENSE ./
 COPY client client
 COPY core core
 COPY service service

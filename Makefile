@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench run demo test test-slow test-compat lint tools lock
+.PHONY: bench fuzz run demo test test-slow test-compat lint tools lock
 
 run: $(VENV)/.has-server
 	$(BIN)/milepost serve
@@ -42,9 +42,18 @@ lint: tools $(VENV)/.has-server $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/lint-imports
 	.tools/bin/biome lint --error-on-warnings
 
-# The second half shapes a network namespace, which needs root and iproute2.
+# The codec's C library under libFuzzer, which needs clang. Small blocks let short inputs cross their borders.
+NATIVE := core/milepost_core/engine/native
+FUZZ_SECS ?= 600
+fuzz:
+	mkdir -p .fuzz/corpus
+	clang -O1 -g -DBLOCK=16384 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+		-I$(NATIVE) tests/format/fuzz.c $(NATIVE)/*.c -o .fuzz/codec
+	cd .fuzz && ./codec -max_total_time=$(FUZZ_SECS) corpus
+
+# The distant link comes first. The last shapes a network namespace, which needs root and iproute2.
 bench: bench-peers
-	$(BIN)/python -m benchmarks.peers --link gigabit
+	for link in distant-tls loopback gigabit; do $(BIN)/python -m benchmarks.peers --link $$link || exit; done
 
 # One benchmark, such as `make bench-sizes`. docs/performance.md lists them.
 bench-%: $(VENV)/.has-server $(VENV)/.has-test $(VENV)/.has-bench
@@ -62,6 +71,9 @@ lock: $(VENV)/.has-lint
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Installing builds the codec's C library.
+$(VENV)/.has-server: $(wildcard core/milepost_core/engine/native/*.[ch])
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'

@@ -4,28 +4,50 @@ import contextlib
 import multiprocessing
 import os
 import shutil
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.distant import relayed
 from tests.rig.postgres import Postgres
 from tests.rig.s3 import Minio
 from tests.rig.service import Service
 
 
 @contextlib.contextmanager
-def serving(backend="sqlite-folder", **env):
-    """A new service, with this process's client pointed at it."""
+def serving(backend="sqlite-folder", distant=False, tls=False, **env):
+    """A new service, with this process's client pointed at it.
+
+    If `distant`, the client, the service and the store are each far from both others. `tls` is the store's.
+    """
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+
+        def reach(url):
+            return stack.enter_context(relayed(url)) if distant else url
+
         if "postgres" in backend:
             env["MILEPOST_DATABASE_URL"] = stack.enter_context(Postgres()).new_database()
+        if tls:
+            env |= _new_certificate(folder)
         if "minio" in backend:
-            env |= stack.enter_context(Minio(folder / "minio")).new_bucket()
+            store = stack.enter_context(Minio(folder / "minio", certificates=folder if tls else None))
+            env |= store.new_bucket() | {"MILEPOST_S3_ENDPOINT": reach(store.url)}
         service = stack.enter_context(Service(folder / "service", env))
         os.environ.update(service.client_env(), MILEPOST_CACHE_DIR=str(folder / "cache"))
+        os.environ["MILEPOST_URL"] = reach(service.url)
         yield service
+
+
+def _new_certificate(folder):
+    """This process and its children trust it from now on."""
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=store"
+    files = "-addext subjectAltName=IP:127.0.0.1 -keyout private.key -out public.crt"
+    subprocess.run(["openssl", *request.split(), *files.split()], cwd=folder, check=True, capture_output=True)
+    os.environ.update(trust := dict.fromkeys(("SSL_CERT_FILE", "AWS_CA_BUNDLE"), str(folder / "public.crt")))
+    return trust
 
 
 def empty_cache():

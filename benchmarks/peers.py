@@ -1,6 +1,6 @@
 """The reference workload, saved and loaded by Milepost and its peers, against one MinIO.
 
-`--link gigabit` runs in a network namespace of its own whose loopback is shaped to 1 Gbit/s.
+The link is distant by default. `--link gigabit` runs in a network namespace of its own, shaped to 1 Gbit/s.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def one_try(task, kind, name, states):
         tool.close()
 
 
-def compare(rounds, names):
+def compare(link, rounds, names):
     torch.set_num_threads(1)  # its thread pool would not survive the forks
     warnings.simplefilter("ignore")
     states = {"fp32": saved_state(100)}
@@ -57,7 +57,8 @@ def compare(rounds, names):
     os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
     figures = collections.defaultdict(list)
     # On SQLite, or else every statement to the database would queue on the shaped link too.
-    with serving("sqlite-minio") as service, s3.client(service.env) as store:
+    distant, tls = link.startswith("distant"), link.endswith("tls")
+    with serving("sqlite-minio", distant, tls) as service, s3.client(service.env) as store:
         os.environ.update(peers_environment(service.env), AWS_EC2_METADATA_DISABLED="true")
         store.create_bucket(Bucket=BUCKET)
         for number in range(rounds):
@@ -84,18 +85,15 @@ def compare(rounds, names):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--link", choices=["loopback", "gigabit"], default="loopback")
+    parser.add_argument(
+        "--link", choices=["distant", "distant-tls", "loopback", "gigabit"], default="distant"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help=f"compare with {YARDSTICK} alone")
     options = parser.parse_args()
     if options.link == "gigabit":
         saved_state(100)  # the first call needs the network
-        inner = [
-            sys.executable,
-            "-m",
-            "benchmarks.peers",
-            f"--rounds={options.rounds}",
-            *["--quick"] * options.quick,
-        ]
+        inner = [sys.executable, "-m", "benchmarks.peers", *sys.argv[1:], "--link=loopback"]
         sys.exit(subprocess.call(["unshare", "--net", "sh", "-c", f'{SHAPE} && exec "$@"', "sh", *inner]))
-    compare(options.rounds, list(TOOLS)[: 2 if options.quick else None])
+    names = [name for name in TOOLS if "tuned" not in name or options.link.startswith("distant")]
+    compare(options.link, options.rounds, names[: 2 if options.quick else None])

@@ -56,7 +56,7 @@ def tensors(service, count):
 def chunks(service, count):
     """The real client, cutting chunks of 64 bytes. 120,000 chunks of the usual size are a terabyte."""
     rows = np.random.default_rng(count).standard_normal((count // 100, 1600), np.float32)
-    with mock.patch.multiple(chunking, CHUNK_BYTES=64, SMALL_BYTES=64):
+    with mock.patch.multiple(chunking, CHUNK_BYTES=64, SMALL_BYTES=64, TINY_BYTES=64):
         figures = round_trip(f"chunks-{count}", {f"w{i}": row for i, row in enumerate(rows)})
     service.request("DELETE", f"/v1/projects/chunks-{count}/runs/run")
     with contextlib.closing(Collector(service, f"chunks-{count}")) as collector:

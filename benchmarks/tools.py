@@ -58,9 +58,11 @@ class Milepost(Tool):
 
 
 class Connector(Tool):
+    config = _PATH_STYLE
+
     def __init__(self, name, loading):
         super().__init__(name, loading)
-        self.checkpoint = S3Checkpoint(REGION, os.environ["AWS_ENDPOINT_URL"], _PATH_STYLE)
+        self.checkpoint = S3Checkpoint(REGION, os.environ["AWS_ENDPOINT_URL"], self.config)
 
     def save(self, state):
         with self.checkpoint.writer(self.uri) as writer:
@@ -69,6 +71,12 @@ class Connector(Tool):
     def load(self, like):
         with self.checkpoint.reader(self.uri) as reader:
             return torch.load(reader)
+
+
+class TunedConnector(Connector):
+    """It opens 250 connections in place of 25."""
+
+    config = S3ClientConfig(throughput_target_gbps=100, force_path_style=True)
 
 
 class ThroughAFile(Tool):
@@ -123,6 +131,7 @@ class Distributed(Tool):
 TOOLS = {
     "Milepost": Milepost,
     "s3torchconnector": Connector,
+    "s3torchconnector, tuned": TunedConnector,
     "torch.save and boto3": Boto,
     "torch.distributed.checkpoint": Distributed,
     "MLflow artifacts": Mlflow,

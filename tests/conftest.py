@@ -20,6 +20,7 @@ SLOW = (
     "tests/background/test_kills.py",
     "tests/compat/test_frameworks.py",
     "tests/faults/test_faults.py",
+    "tests/format/test_sanitizers.py",
     "tests/frozen/test_old_client.py",
     "tests/packaging/test_install.py",
     "tests/service/test_schemathesis.py",

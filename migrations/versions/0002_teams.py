@@ -1,4 +1,4 @@
-"""Who holds a run, what retention needs of entries and blocks, and the store's copy of the telemetry."""
+"""Who holds a run, what retention needs, each object's format, and the store's copy of the telemetry."""
 
 import struct
 
@@ -17,6 +17,8 @@ def upgrade() -> None:
     op.add_column("attempts", sa.Column("returned_to", sa.BigInteger, nullable=True))
     op.add_column("entries", sa.Column("contact_at", sa.Double, nullable=True))
     op.add_column("entries", sa.Column("logged_metrics", sa.Text, nullable=False, server_default="{}"))
+
+    op.add_column("objects", sa.Column("format", sa.Integer, nullable=False, server_default="1"))
 
     op.add_column("blocks", sa.Column("broken_step", sa.BigInteger))
     op.add_column("blocks", sa.Column("uncopied_from", sa.BigInteger, server_default="0"))

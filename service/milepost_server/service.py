@@ -10,11 +10,11 @@ from urllib.request import url2pathname
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_server.db import installation
 from milepost_server.db.database import Database
-from milepost_server.db.installation import Installation
 from milepost_server.disk import Disk
 from milepost_server.journal.pairing import IDENTITY_KEY, Pairing
 from milepost_server.settings import Settings
 from milepost_server.storage.folder import FolderStore
+from milepost_server.storage.own_urls import OwnUrls
 from milepost_server.storage.store import Store
 
 
@@ -24,6 +24,7 @@ class Service:
     database: Database
     store: Store
     pairing: Pairing
+    urls: OwnUrls
 
     def check_ready(self) -> None:
         """Raise unless a save could succeed."""
@@ -54,15 +55,15 @@ def assemble(settings: Settings, pair: bool = True) -> Iterator[Service]:
     with contextlib.closing(
         Database(url.get_secret_value() if url else settings.data_dir / "milepost.db")
     ) as database:
-        identity = installation.install(database)
-        store = _open_store(settings, identity)
-        service = Service(settings, database, store, Pairing(database, store))
+        urls = OwnUrls(installation.install(database).signing_key)
+        store = _open_store(settings, urls)
+        service = Service(settings, database, store, Pairing(database, store), urls)
         if pair:
             service.pairing.check()
         yield service
 
 
-def _open_store(settings: Settings, identity: Installation) -> Store:
+def _open_store(settings: Settings, urls: OwnUrls) -> Store:
     url = urlsplit(settings.storage_url or "")
     if url.scheme == "s3" and url.netloc:
         from milepost_server.storage.s3 import S3Store  # boto3 takes a while to import
@@ -71,7 +72,7 @@ def _open_store(settings: Settings, identity: Installation) -> Store:
     if settings.s3_endpoint or settings.s3_public_endpoint:
         raise InvalidRequest("an S3 endpoint is set, so MILEPOST_STORAGE_URL must be s3://BUCKET/PREFIX")
     if settings.storage_url is None:
-        return FolderStore(settings.data_dir / "blobs", identity.signing_key)
+        return FolderStore(settings.data_dir / "blobs", urls)
     if url.scheme == "file" and not url.netloc and url.path.startswith("/"):
-        return FolderStore(Path(url2pathname(url.path)), identity.signing_key)
+        return FolderStore(Path(url2pathname(url.path)), urls)
     raise InvalidRequest("MILEPOST_STORAGE_URL must be s3://BUCKET/PREFIX or file:///FOLDER")

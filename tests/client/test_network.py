@@ -93,8 +93,9 @@ def test_a_path_that_always_damages_gives_an_error_and_marks_nothing(proxy, open
 
 @pytest.mark.parametrize("backend", ["sqlite-folder", "sqlite-minio"])
 def test_urls_that_expire_midway_are_renewed_and_no_chunk_travels_twice(
-    backend, backend_env, new_service, new_proxy, open_run
+    backend, backend_env, new_service, new_proxy, open_run, monkeypatch
 ):
+    monkeypatch.setattr("milepost_core.engine.window._STRAGGLER_SECS", 60)
     env = backend_env(backend) | {"MILEPOST_URL_TTL_SECS": "2"}
     if "MILEPOST_S3_ENDPOINT" in env:
         proxy = new_proxy(env["MILEPOST_S3_ENDPOINT"])

@@ -8,7 +8,6 @@ import threading
 import tracemalloc
 import zlib
 
-import numpy as np
 import pytest
 
 from milepost import (
@@ -22,7 +21,8 @@ from milepost._client import settings, transport
 from milepost._client.routes import ServiceClient
 from milepost._client.upload import Uploader
 from milepost.errors import TooLarge
-from milepost_core.engine.writer import Encoded
+from milepost_core.engine.buffers import Scratch
+from milepost_core.engine.writer import write_manifest
 from milepost_core.format.manifest import Manifest
 from milepost_core.protocol.references import Address
 from tests.rig import bombs
@@ -152,7 +152,7 @@ def test_no_chunk_is_sent_that_was_not_offered(mock):
     client = ServiceClient(settings.endpoint()).run(Address("project", "run"))
     upload = Uploader(client, "0123456789")
     with pytest.raises(ServiceUnavailable, match="signs no URL"):
-        upload.put([Encoded("cd" * 32, None, np.ones(9, np.uint8))])
+        write_manifest(Manifest(1, [], [], 0), upload, Scratch())
     upload.close(abort=True)
     assert all("/v1/" in asked for asked, _ in mock.asked)
 

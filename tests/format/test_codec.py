@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from milepost.errors import IntegrityError
-from milepost_core.engine.codec import Base, Codec, encoded_bound
+from milepost_core.engine.codec import Base, Codec, Elements, encoded_bound
 from milepost_core.engine.writer import holds_nan
 from milepost_core.format import dtypes
 from milepost_core.format.chunk import Header, digest_of
@@ -18,7 +18,7 @@ CODEC = Codec()
 def encode(raw, width, base=None):
     out = np.empty(encoded_bound(len(raw)), np.uint8)
     return CODEC.encode(
-        raw, digest_of(raw), width, out, None if base is None else Base(digest_of(base), base)
+        raw, digest_of(raw), Elements(width), out, None if base is None else Base(digest_of(base), base)
     )
 
 
@@ -100,8 +100,8 @@ def test_a_difference_does_not_decode_with_another_base():
 def test_a_difference_pays_only_for_a_small_change(count):
     base = weights(count)
     known = Base(digest_of(base.view(np.uint8)), base.view(np.uint8))
-    assert CODEC.difference_pays((base + weights(count, 1, 1e-6)).view(np.uint8), 4, known)
-    assert not CODEC.difference_pays(weights(count, 1).view(np.uint8), 4, known)
+    assert CODEC.difference_pays((base + weights(count, 1, 1e-6)).view(np.uint8), Elements(4, 23), known)
+    assert not CODEC.difference_pays(weights(count, 1).view(np.uint8), Elements(4, 23), known)
 
 
 @pytest.mark.parametrize(

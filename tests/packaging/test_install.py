@@ -41,19 +41,27 @@ def assert_serves_records_and_loads(venv, folder, after=lambda service: None):
 def test_the_wheel_is_thin_and_with_the_extra_it_serves_as_does_a_git_url(tmp_path):
     source, venv = tmp_path / "source", tmp_path / "venv"
     for name in ("client", "core", "service", "migrations"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for name in ("hatch_build.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
 
-    def pip(action, *arguments):
+    def pip(action, *arguments, **env):
         """By uv, which takes a tenth of the time. The image's steps, below, use pip itself."""
-        return run(uv.find_uv_bin(), "pip", action, "--python", venv, *arguments)
+        return run(
+            uv.find_uv_bin(), "pip", action, "--python", venv, *arguments, env=clean_environment() | env
+        )
 
     run(sys.executable, "-m", "venv", "--without-pip", venv)
-    run(uv.find_uv_bin(), "build", "--python", venv, "--wheel", "--out-dir", tmp_path, source)
-    (wheel,) = tmp_path.glob("*.whl")
+    run(uv.find_uv_bin(), "build", "--python", venv, "--out-dir", tmp_path, source)
+    (wheel,), (archive,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
 
-    pip("install", wheel)
+    for origin, compiler, codec in [
+        (archive, "absent", "NumPy"),
+        (archive, "cc", "C ("),
+        (wheel, "absent", "C ("),
+    ]:
+        pip("install", "--reinstall-package=milepost", "--no-cache", origin, CC=compiler)
+        assert f"codec: {codec}" in run(venv / "bin/milepost", "--version")
     installed = {item["name"].lower() for item in json.loads(pip("list", "--format=json"))}
     assert not installed & {"fastapi", "sqlalchemy", "boto3", "torch"}
     refusal = subprocess.run([venv / "bin/milepost", "serve"], capture_output=True, text=True)
@@ -67,13 +75,14 @@ def test_the_wheel_is_thin_and_with_the_extra_it_serves_as_does_a_git_url(tmp_pa
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
         run(*git, *arguments)
     pip("uninstall", "milepost")
-    pip("install", f"milepost[server] @ git+file://localhost{source}")
+    pip("install", f"milepost[server] @ git+file://localhost{source}", CC="absent")
     shutil.rmtree(source)
+    assert "codec: NumPy" in run(venv / "bin/milepost", "--version")
     assert_serves_records_and_loads(venv, tmp_path / "from-git")
 
 
 def test_the_images_install_steps_give_a_service_that_passes_its_health_check(tmp_path):
-    build, final = (ROOT / "Dockerfile").read_text().split("\nFROM ")
+    _, build, final = (ROOT / "Dockerfile").read_text().split("\nFROM ")
     source, venv = tmp_path / "src", tmp_path / "opt"
     source.mkdir()
     allowed = (ROOT / ".dockerignore").read_text().split()
@@ -88,6 +97,7 @@ def test_the_images_install_steps_give_a_service_that_passes_its_health_check(tm
             assert f"!{name}" in allowed
             (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     shutil.rmtree(source)
+    assert "codec: C (" in run(venv / "bin/milepost", "--version")
     last = dict(line.split(" ", 1) for line in final.splitlines()[1:])
     assert last["USER"] not in ("0", "root")
     assert f"MILEPOST_DATA_DIR={last['VOLUME']}" in last["ENV"]

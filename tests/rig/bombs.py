@@ -4,7 +4,7 @@ import msgpack
 import numpy as np
 import zstandard
 
-from milepost_core.engine.codec import Codec, encoded_bound
+from milepost_core.engine.codec import Codec, Elements, encoded_bound
 from milepost_core.format.chunk import digest_of
 
 _MIB = 1 << 20
@@ -14,7 +14,7 @@ _LEAF = ["tensor", {"index": 0}, None, None]
 def as_object(manifest):
     """Its digest, and the bytes that a store would hold."""
     digest, out = digest_of(manifest), np.empty(encoded_bound(len(manifest)), np.uint8)
-    return digest, Codec().encode(np.frombuffer(manifest, np.uint8), digest, 1, out).tobytes()
+    return digest, Codec().encode(np.frombuffer(manifest, np.uint8), digest, Elements(), out).tobytes()
 
 
 def _packed(*parts):

@@ -42,9 +42,15 @@ class S3Server(Server):
 
 
 class Minio(S3Server):
-    def __init__(self, folder, region=""):
+    def __init__(self, folder, region="", certificates=None):
+        """With `certificates`, a folder that holds public.crt and private.key, it speaks TLS."""
+        self.certificates = certificates
         self.program, self.port, self.region = program("minio", _HINT), free_ports(), region
         super().__init__(folder)
+
+    @property
+    def url(self):
+        return super().url.replace("http", "https") if self.certificates else super().url
 
     def launch(self):
         user, password = _CREDENTIALS.values()
@@ -52,8 +58,9 @@ class Minio(S3Server):
         env |= dict.fromkeys(("MINIO_UPDATE", "MINIO_CALLHOME_ENABLE", "MINIO_BROWSER"), "off")
         env["MINIO_SITE_REGION"] = self.region
         address = f"127.0.0.1:{self.port}"
+        tls = ["--certs-dir", self.certificates] if self.certificates else []
         self.spawn(
-            [self.program, "server", "--quiet", "--address", address, self.folder / "data"],
+            [self.program, "server", "--quiet", *tls, "--address", address, self.folder / "data"],
             env=os.environ | env,
         )
 

@@ -7,20 +7,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from milepost._client import settings
 from milepost._client.http import excerpt
 from milepost._client.routes import RunClient
 from milepost._client.transport import Refused
 from milepost.errors import IntegrityError, RecorderError
-from milepost_core.engine import reader
+from milepost_core.engine import loader, reader
+from milepost_core.engine.buffers import Buffer, Scratch
 from milepost_core.engine.reader import ChunkCache, ChunkSource
 from milepost_core.engine.tensors import Write
-from milepost_core.engine.workers import Buffer
+from milepost_core.engine.window import Attempt
 from milepost_core.format.boxes import Box
 from milepost_core.format.chunk import Bytes
 from milepost_core.protocol.catalog import Lease, Selector
 from milepost_core.protocol.retry import repeating
 
-_URLS_AT_A_TIME = 64
+# The next URLs are asked for while half of the last are still to be used.
+_URLS_AT_A_TIME = 128
 
 
 class Checkpoint:
@@ -37,7 +40,8 @@ class Checkpoint:
         cache: ChunkCache,
         advance: Callable[[int], None] = lambda _: None,
     ) -> None:
-        reader.read(self.manifest, reader.into_boxes(self.manifest, sinks), self.source, cache, advance)
+        wanted, scratch = loader.into_boxes(self.manifest, sinks), Scratch(settings.buffer_bytes())
+        loader.read(self.manifest, wanted, self.source, cache, scratch, advance)
 
 
 @contextlib.contextmanager
@@ -59,15 +63,16 @@ class _SignedChunks(ChunkSource):
         self._urls: dict[str, str] = {}
         self._expected: list[str] = []
         self._places: dict[str, int] = {}
-        self._lock = threading.Lock()
+        self._signed_to = 0
+        self._signing = threading.Lock()
 
     def expect(self, digests: Sequence[str]) -> None:
-        self._expected = list(digests)
+        self._expected, self._signed_to = list(digests), 0
         self._places = {digest: place for place, digest in enumerate(digests)}
 
-    def fetch(self, digest: str, buffer: Buffer) -> Bytes:
+    def fetch(self, digest: str, buffer: Buffer, attempt: Attempt) -> Bytes:
         def once() -> Bytes:
-            reply = self._client.signed("GET", self._url(digest), {}, into=buffer)
+            reply = self._client.signed("GET", self._url(digest, attempt), {}, attempt, into=buffer)
             if reply.ok:
                 return np.frombuffer(reply.body, np.uint8)
             # A proxy's 404 says nothing about what is stored.
@@ -81,13 +86,24 @@ class _SignedChunks(ChunkSource):
         with contextlib.suppress(RecorderError):  # the load's own error matters more
             self._client.inspect_chunk(digest)
 
-    def _url(self, digest: str) -> str:
+    def _url(self, digest: str, attempt: Attempt) -> str:
         """A URL is used once. A second try gets a new one: it may have expired, or the chunk healed."""
-        with self._lock:
-            if digest not in self._urls:
-                place = self._places.get(digest, len(self._expected))
-                wanted = [digest, *self._expected[place + 1 : place + _URLS_AT_A_TIME]]
-                self._urls |= self._client.sign_gets(wanted).urls
-            if digest not in self._urls:
-                raise IntegrityError("the service does not have it")
-            return self._urls.pop(digest)
+        place = self._places.get(digest)
+        if place is not None and self._signing.acquire(blocking=place >= self._signed_to):
+            try:
+                while self._signed_to < min(place + _URLS_AT_A_TIME // 2, len(self._expected)):
+                    attempt.check()
+                    wanted = self._expected[self._signed_to : self._signed_to + _URLS_AT_A_TIME]
+                    self._urls.update(self._client.sign_gets(wanted).urls)
+                    self._signed_to += len(wanted)
+            finally:
+                self._signing.release()
+        if url := self._urls.pop(digest, None):
+            return url
+        attempt.check()
+        urls = self._client.sign_gets([digest]).urls
+        if digest not in urls:
+            raise IntegrityError("the service does not have it")
+        url = urls.pop(digest)
+        self._urls.update(urls)  # its base's
+        return url

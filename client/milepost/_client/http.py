@@ -1,5 +1,6 @@
 """Single HTTP requests, with the machine's proxy and CA settings."""
 
+import contextlib
 import os
 import re
 import ssl
@@ -7,12 +8,14 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import urllib3
 
 from milepost.errors import InvalidRequest, ServiceUnavailable
-from milepost_core.engine.workers import THREADS, Buffer
+from milepost_core.engine.buffers import Buffer
+from milepost_core.engine.window import MOST_REQUESTS
 from milepost_core.protocol import digests
 from milepost_core.protocol.proxies import is_exempt
 from milepost_core.protocol.retry import Transient
@@ -71,7 +74,7 @@ class Http:
                 preload_content=False,
             )
             try:
-                reply = Reply(response.status, _read(response, into or Buffer(0), timeout_secs))
+                reply = Reply(response.status, _read(response, into or Buffer(0), timeout_secs, on_part))
             except BaseException:
                 response.close()
                 raise
@@ -87,7 +90,8 @@ class Http:
             ) from None
         if reply.status in (408, 425, 429) or reply.status >= 500:
             wait = response.headers.get("Retry-After", "")
-            raise Transient(f"{place} answered {excerpt(reply)}", float(wait) if wait.isdecimal() else 0)
+            secs, is_busy = float(wait) if wait.isdecimal() else 0, reply.status in (429, 503)
+            raise Transient(f"{place} answered {excerpt(reply)}", secs, is_busy=is_busy)
         check = digests.Check(response.headers.get(digests.HEADER, ""))
         check.update(reply.body)
         if not check.passes():
@@ -106,7 +110,7 @@ class Http:
 
     def _new_pool(self, scheme: str, host: str) -> urllib3.PoolManager:
         proxies = {} if host == self._direct_to or is_exempt(host) else urllib.request.getproxies()
-        size, tls = 2 * THREADS + 4, _tls() if scheme == "https" else None
+        size, tls = MOST_REQUESTS + 8, _tls() if scheme == "https" else None
         if not (proxy := proxies.get(scheme) or proxies.get("all")):
             return urllib3.PoolManager(maxsize=size, ssl_context=tls)
         parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
@@ -150,26 +154,31 @@ def _parts(body: memoryview, on_part: Callable[[], None]) -> Iterator[bytes]:
         on_part()
 
 
-def _read(response: urllib3.BaseHTTPResponse, into: Buffer, timeout_secs: float) -> memoryview:
-    size, parts = response.length_remaining, _arriving(response, timeout_secs)
-    if size is None or size > MAX_OBJECT_BYTES or "Content-Encoding" in response.headers:
-        return memoryview(b"".join(parts))
-    body, at = into.take(size).data, 0
-    for part in parts:
-        body[at : at + len(part)] = part
-        at += len(part)
-    return body[:at]
+def _read(response: Any, into: Buffer, timeout_secs: float, on_part: Callable[[], None]) -> memoryview:
+    started, size = time.monotonic(), response.length_remaining
 
-
-def _arriving(response: urllib3.BaseHTTPResponse, timeout_secs: float) -> Iterator[bytes]:
-    """The socket's own timeout would let a body drip in for ever."""
-    started, size = time.monotonic(), 0
-    while part := response.read1(_PART_BYTES):
-        if (size := size + len(part)) > MAX_OBJECT_BYTES:
+    def note(received: int) -> None:
+        """The socket's own timeout would let a body drip in for ever."""
+        if received > MAX_OBJECT_BYTES:
             raise ServiceUnavailable("the answer is larger than any that Milepost sends")
-        if time.monotonic() - started > timeout_secs + size / _SLOWEST_BYTES_A_SEC:
+        if time.monotonic() - started > timeout_secs + received / _SLOWEST_BYTES_A_SEC:
             raise TimeoutError("the answer comes too slowly")
-        yield part
+        on_part()
+
+    if not size or size > MAX_OBJECT_BYTES or "Content-Encoding" in response.headers:
+        gathered = bytearray()
+        while part := response.read1(_PART_BYTES):
+            gathered += part
+            note(len(gathered))
+        return memoryview(gathered)
+    # Only the standard library's response, under urllib3's, can read into a buffer without a copy.
+    body, at, inner = into.take(size).data, 0, response._original_response
+    with contextlib.closing(inner):
+        while at < size:
+            if not (count := inner.fp.readinto1(body[at:])):
+                raise ConnectionError(f"the answer ended after {at} of {size} bytes")
+            note(at := at + count)
+    return body
 
 
 def _root_cause(error: BaseException) -> BaseException:

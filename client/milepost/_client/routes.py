@@ -11,6 +11,7 @@ import orjson
 from milepost._client.job import Job
 from milepost._client.transport import Transport
 from milepost.errors import RecorderError
+from milepost_core.format.chunk import FORMATS
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import (
     VISITOR,
@@ -194,7 +195,10 @@ class RunClient(ServiceClient):
 
     def sign_gets(self, digests: list[str]) -> Locations:
         return self._call(
-            Locations, "POST", f"{_project(self.address.project)}/chunks/urls", ChunkList(digests)
+            Locations,
+            "POST",
+            f"{_project(self.address.project)}/chunks/urls",
+            ChunkList(digests, list(FORMATS)),
         )
 
     def inspect_chunk(self, digest: str) -> None:

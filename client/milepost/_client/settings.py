@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 import platformdirs
 
 from milepost.errors import AuthError, InvalidRequest
+from milepost_core.engine.buffers import DEFAULT_BUDGET_BYTES, SMALLEST_BUDGET_BYTES
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 # Stands for a folder in the home of an account that has none. Nothing can be read or made there.
@@ -73,6 +74,14 @@ def cache_dir() -> Path:
 
 def cache_bytes() -> int:
     return parse_size(os.environ.get("MILEPOST_CACHE_BYTES") or "20GiB", "MILEPOST_CACHE_BYTES")
+
+
+def buffer_bytes() -> int:
+    name = "MILEPOST_BUFFER_BYTES"
+    text = os.environ.get(name) or str(DEFAULT_BUDGET_BYTES)
+    if (size := parse_size(text, name)) < SMALLEST_BUDGET_BYTES:
+        raise InvalidRequest(f"{name} must be at least {SMALLEST_BUDGET_BYTES // 10**6}MB, not {text!r}")
+    return size
 
 
 def parse_size(text: str, what: str) -> int:

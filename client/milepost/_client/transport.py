@@ -24,7 +24,8 @@ from milepost.errors import (
     ServiceUnavailable,
     TooLarge,
 )
-from milepost_core.engine.workers import Buffer
+from milepost_core.engine.buffers import Buffer
+from milepost_core.engine.window import Attempt
 from milepost_core.protocol import digests, errors, value_limits, wire
 from milepost_core.protocol.catalog import Page, Problem
 from milepost_core.protocol.fields import MAX_BATCH
@@ -73,19 +74,32 @@ class Transport:
         method: str,
         url: str,
         headers: Mapping[str, str],
+        attempt: Attempt,
         body: memoryview | None = None,
         into: Buffer | None = None,
         on_part: Callable[[], None] = lambda: None,
     ) -> Reply:
-        """A request to the store. It never carries the token. `on_part` is called as the body goes out."""
+        """A request to the store. It never carries the token. `on_part` is called as the bytes move."""
         url = url if re.match(r"[\w+.-]+:", url) else f"{self.url}/{url}"
         lines = (f"{name}: {value}" for name, value in headers.items())
         if not (_is_http(url) and all(map(_HEADER_LINE.fullmatch, lines))):
             raise self._strange("it has signed a request that is not HTTP")
         timeouts = self._timeouts()
-        return retrying(
-            lambda: self.http.send(method, url, headers, next(timeouts), body, into, on_part), self.retry_secs
-        )
+
+        def moved() -> None:
+            attempt.check()
+            on_part()
+
+        def once() -> Reply:
+            attempt.check()
+            try:
+                return self.http.send(method, url, headers, next(timeouts), body, into, moved)
+            except Transient as error:
+                attempt.has_failed = True
+                attempt.met_busy_store |= error.is_busy
+                raise
+
+        return retrying(once, self.retry_secs)
 
     def _call(self, returns: type[_T], method: str, path: str, body: Any = None, **query: Any) -> _T:
         return self._parse(returns, self._request(method, path, body, **query))

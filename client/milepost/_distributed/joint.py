@@ -36,7 +36,6 @@ class RankSave:
 
     def send(self, picks: Sequence[Pick], shards: Snapshot) -> Part:
         self._sent, delta_from = self.driver.send(shards, self._writer)
-        self.driver.confirm()
         return Part(picks, self._sent, delta_from)
 
     def commit(self, plan: SavePlan, parts: Sequence[Part]) -> tuple[Entry, int]:

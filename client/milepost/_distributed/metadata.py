@@ -9,8 +9,8 @@ from typing import NamedTuple
 import blake3
 
 from milepost_core.engine import chunking, workers
+from milepost_core.engine.buffers import Buffer
 from milepost_core.engine.tensors import Snapshot, SplitSource, TensorSource
-from milepost_core.engine.workers import Buffer
 from milepost_core.format import dtypes
 from milepost_core.format.boxes import Box
 from milepost_core.format.dtypes import TensorInfo

@@ -12,12 +12,14 @@ from milepost._distributed import ranks
 from milepost._load.folder import StagedFolder
 from milepost._progress import progress
 from milepost._session.connection import Connection
+from milepost._state.backends.torch.memory import PinnedWorkbench
 from milepost._state.nodes import where
 from milepost._state.restore.plan import Restore
 from milepost._state.rng import is_rng_state
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import DeserializeError, InvalidRequest
-from milepost_core.engine import reader
+from milepost_core.engine import loader
+from milepost_core.engine.buffers import Pool
 from milepost_core.files import layout
 from milepost_core.files.layout import Layout
 from milepost_core.format import variants
@@ -45,13 +47,12 @@ def load(
             raise DeserializeError(f"{reference(entry)} is plain bytes with no known tensors; use load_files")
         restore = stage(lambda: Restore(tree or own_tree(manifest), manifest.tensors, **options))
         wanted = [
-            *reader.into_tensors(manifest, restore.sinks),
-            *reader.into_boxes(manifest, restore.shard_sinks),
+            *loader.into_tensors(manifest, restore.sinks),
+            *loader.into_boxes(manifest, restore.shard_sinks),
         ]
         size = sum(span.length for span, _, _ in wanted)
         with progress(f"loading {reference(entry)}", size) as advance:
-            source, cache = checkpoint.source, connection.saver.cache
-            stage(lambda: reader.read(manifest, wanted, source, cache, advance, restore.is_thread_bound))
+            stage(lambda: _read(connection, checkpoint, wanted, advance, restore))
     _remember(connection, client, checkpoint)
     return stage(restore.finish), CheckpointEntry._holding(entry, manifest)
 
@@ -94,9 +95,7 @@ def load_files(
                 ) as staged,
                 progress(f"loading {reference(entry)}", sum(each.size for each in layouts)) as advance,
             ):
-                reader.read(
-                    manifest, _targets(layouts, staged), checkpoint.source, connection.saver.cache, advance
-                )
+                _read(connection, checkpoint, _targets(layouts, staged), advance)
                 staged.publish()
         except OSError as error:
             raise InvalidRequest(
@@ -106,7 +105,30 @@ def load_files(
     return CheckpointEntry._holding(entry, manifest)
 
 
-def _targets(layouts: Sequence[Layout], staged: StagedFolder) -> Iterator[reader.Target]:
+def _read(
+    connection: Connection,
+    checkpoint: download.Checkpoint,
+    wanted: Iterable[loader.Target],
+    advance: Callable[[int], None],
+    restore: Restore | None = None,
+) -> None:
+    """It works in the memory that the last save has left, and lets go of it: few jobs load twice."""
+    saver, device = connection.saver, restore and restore.cuda_device
+    with saver.scratch.lend() as scratch:
+        loader.read(
+            checkpoint.manifest,
+            wanted,
+            checkpoint.source,
+            saver.cache,
+            scratch,
+            advance,
+            is_thread_bound=bool(restore and restore.is_thread_bound),
+            workbenches=None if device is None else Pool(lambda: PinnedWorkbench(device)),
+        )
+    saver.free_memory()
+
+
+def _targets(layouts: Sequence[Layout], staged: StagedFolder) -> Iterator[loader.Target]:
     for each in layouts:
         write = staged.create(each.name, each.executable)
         for offset, segment in each.placed():

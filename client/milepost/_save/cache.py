@@ -7,8 +7,8 @@ import os
 from dataclasses import dataclass
 
 from milepost._queue.disk import Disk, NoRoom
+from milepost_core.engine.buffers import Buffer
 from milepost_core.engine.reader import ChunkCache
-from milepost_core.engine.workers import Buffer
 from milepost_core.format.chunk import MAX_CHUNK_BYTES, Bytes, digest_of
 
 # The cache is a convenience, and must never be what fills a disk.
@@ -43,13 +43,17 @@ class Cache(ChunkCache):
             path.unlink()
         return None
 
-    def add(self, digest: str, raw: Bytes) -> None:
-        path = self.disk.chunks / digest
+    def wants(self, digest: str) -> bool:
         try:
-            if path.exists():
-                os.utime(path)
-            elif self.filling and len(raw) <= self.disk.limit:
-                with self.disk.creating(path, len(raw), _KEEP_FREE_BYTES) as file:
+            os.utime(self.disk.chunks / digest)
+        except OSError:
+            return self.filling and self.disk.limit > 0
+        return False
+
+    def add(self, digest: str, raw: Bytes) -> None:
+        try:
+            if len(raw) <= self.disk.limit:
+                with self.disk.creating(self.disk.chunks / digest, len(raw), _KEEP_FREE_BYTES) as file:
                     file.write(raw.data)
         except OSError as error:
             _log.debug("milepost: a chunk was not cached: %s", error)

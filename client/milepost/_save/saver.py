@@ -1,21 +1,22 @@
 """The client's side of the save driver, and what a process keeps from one save to the next."""
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Sequence
 
-from milepost._client import download
+from milepost._client import download, settings
 from milepost._client.routes import RunClient
 from milepost._client.upload import Uploader
 from milepost._save.cache import Cache
 from milepost._telemetry.queue import TelemetryQueue
 from milepost.entry import reference
 from milepost.errors import DeserializeError, IntegrityError, NotFound
+from milepost_core.engine.buffers import Pool, Scratch
 from milepost_core.engine.deltas import Baseline
 from milepost_core.engine.driver import MAX_BASELINES, OpenUpload, SaveDriver, SaveRequest
 from milepost_core.engine.tensors import Snapshot
-from milepost_core.engine.writer import Scratch
 from milepost_core.format.manifest import Manifest
 from milepost_core.protocol.catalog import Entry, Selector
 
@@ -26,7 +27,8 @@ class Saver:
     """The earlier saves that the next may be a delta of, the cache of their chunks, and scratch memory."""
 
     def __init__(self, cache: Cache, parent: str | None) -> None:
-        self.cache, self._parent, self.scratch = cache, parent, Scratch()
+        self.cache, self._parent = cache, parent
+        self.scratch = Pool(functools.partial(Scratch, settings.buffer_bytes()))
         # Newest first. The list is replaced and never changed, so threads need no lock.
         self._baselines: list[Baseline] = []
         self._recalled = False
@@ -36,7 +38,7 @@ class Saver:
         return Saver, (self.cache, self._parent)
 
     def free_memory(self) -> None:
-        self.scratch = Scratch()
+        self.scratch.clear()
 
     def remember(self, manifest: Manifest, entry: Entry) -> None:
         """The next save of these tensors will follow this checkpoint, which was just saved or loaded."""
@@ -83,11 +85,6 @@ class ClientSave(SaveDriver):
     ) -> None:
         super().__init__(request, saver.cache, saver.scratch, resumable)
         self._client, self._saver, self._telemetry = client, saver, telemetry
-        self.sent: Manifest | None = None
-
-    def send(self, snapshot: Snapshot, writer: str = "") -> tuple[Manifest, int | None]:
-        self.sent, delta_from = super().send(snapshot, writer)
-        return self.sent, delta_from
 
     def commit(self, manifest: Manifest, delta_from: int | None) -> Entry:
         if self._telemetry:

@@ -1,5 +1,6 @@
 """The one copy of a state that a background save works from."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from milepost._state.backends.torch.memory import Pinned
 from milepost._state.backends.torch.tensors import CudaTensor
 from milepost_core.engine import workers
-from milepost_core.engine.tensors import Read, Snapshot
+from milepost_core.engine.tensors import Lend, Read, Snapshot
 from milepost_core.format import dtypes
 from milepost_core.format.chunk import Bytes
 
@@ -33,11 +34,11 @@ class Staging:
         memory = self._take(starts[-1], next((each.device for each in on_cuda if each), None))
         tasks: list[list[tuple[Read, int, Bytes]]] = [[]]
         direct: list[tuple[CudaTensor, memoryview]] = []
-        staged: list[Read] = []
+        staged: list[tuple[Read, Lend]] = []
         task_bytes = 0
         for tensor, cuda, start, size in zip(live.tensors, on_cuda, starts, sizes, strict=False):
             data = memory[start : start + size]
-            staged.append(functools.partial(_read, data))
+            staged.append((functools.partial(_read, data), functools.partial(contextlib.nullcontext, data)))
             if cuda:
                 direct.append((cuda, data.data))
                 continue

@@ -1,5 +1,6 @@
 """A background save as a task in a queue, and its form in the spool."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -17,10 +18,11 @@ from milepost._queue.spool import Spool
 from milepost._queue.task import Task
 from milepost.entry import CheckpointEntry
 from milepost.errors import IntegrityError
+from milepost_core.engine.buffers import Buffer
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot, TensorSource
-from milepost_core.engine.workers import Buffer
 from milepost_core.format import dtypes, tree
+from milepost_core.format.chunk import Bytes
 from milepost_core.format.members import Files
 from milepost_core.protocol import wire
 
@@ -44,7 +46,8 @@ class SaveTask(Task):
         self.deliver, self.can_be_spooled = deliver, deliver is None
         self.request = None if isinstance(source, Path) else source[0]
         self._spooled: _SpooledSave | None = None
-        self._moving = threading.Lock()
+        # It guards where the bytes are, and the counts of threads that are reading the spool and the memory.
+        self._moving, self._readers = threading.Condition(), [0, 0]
         if isinstance(source, Path):
             super().__init__(folder, f"the save in {source}", source)
             self._staged = None
@@ -56,7 +59,8 @@ class SaveTask(Task):
         with self._moving:
             request, snapshot = self._staged or self._from_spool(on_part)
         movable = snapshot.reading_from(
-            functools.partial(self._read, index) for index in range(len(snapshot.tensors))
+            (functools.partial(self._read, index), tensor.lend and functools.partial(self._lend, index))
+            for index, tensor in enumerate(snapshot.tensors)
         )
         return dataclasses.replace(request, inherited=self.inherited), movable
 
@@ -67,13 +71,32 @@ class SaveTask(Task):
 
     def close(self) -> None:
         with self._moving:
+            self._moving.wait_for(lambda: not self._readers[False])
             if self._spooled:
                 self._spooled.file.close()
                 self._spooled = None
 
     def _read(self, index: int, offset: int, out: memoryview) -> None:
+        with self._holding(index) as tensor:
+            tensor.read(offset, out)
+
+    @contextlib.contextmanager
+    def _lend(self, index: int) -> Iterator[Bytes | None]:
+        with self._holding(index) as tensor, (tensor.lend or contextlib.nullcontext)() as memory:
+            yield memory
+
+    @contextlib.contextmanager
+    def _holding(self, index: int) -> Iterator[TensorSource]:
         with self._moving:
-            (self._staged or self._from_spool())[1].tensors[index].read(offset, out)
+            staged = self._staged
+            tensor = (staged or self._from_spool())[1].tensors[index]
+            self._readers[staged is not None] += 1
+        try:
+            yield tensor
+        finally:
+            with self._moving:
+                self._readers[staged is not None] -= 1
+                self._moving.notify_all()
 
     def _from_spool(self, on_part: Callable[[], None] = lambda: None) -> tuple[SaveRequest, Snapshot]:
         assert self.path is not None
@@ -81,8 +104,10 @@ class SaveTask(Task):
         return self._spooled.request, self._spooled.snapshot
 
     def _leave_memory(self) -> None:
+        """Once this returns, the next save may overwrite the memory."""
         with self._moving:
             self._staged = None
+            self._moving.wait_for(lambda: not self._readers[True])
 
     def _body(self) -> tuple[int, Iterable[bytes | memoryview]]:
         assert self._staged is not None

@@ -8,6 +8,7 @@ import typer
 
 from milepost.cli import changing, listing, login, moving, quota, service, spool, telemetry, tokens, ui
 from milepost.errors import AuthError, InvalidRequest, NotFound, RecorderError, ServiceUnavailable
+from milepost_core.engine import codec
 
 # 1 is for a check that fails, and 2 also for a command line that does not parse.
 _EXIT_CODES = {InvalidRequest: 2, NotFound: 3, AuthError: 4, ServiceUnavailable: 5, RecorderError: 6}
@@ -37,13 +38,15 @@ app.add_typer(service.admin, name="admin")
 def _show_version(asked: bool) -> None:
     if asked:
         print(importlib.metadata.version("milepost"))
+        print(f"codec: {codec.describe()}")
         raise typer.Exit
 
 
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+        bool,
+        typer.Option("--version", callback=_show_version, help="Show the version, and the codec in use."),
     ] = False,
 ) -> None:
     """Checkpoint storage for ML training. MILEPOST_URL and MILEPOST_TOKEN choose the service."""

@@ -47,6 +47,7 @@ def scrub(
     """Read the store back, and name the checkpoints that lack a chunk. Exits with 1 if any does."""
     done = _commands().scrub(project, quick)
     lines = [f"{kind}: {key}" for kind in ("missing", "damaged") for key in done[kind]]
+    lines += [f"needs a newer Milepost: {key}" for key in done["too_new"]]
     lines += [f"cannot be loaded whole: {name}" for name in done["checkpoints_hit"]]
     counts = {name: len(value) if isinstance(value, list) else value for name, value in done.items()}
     lines.append(
@@ -56,6 +57,7 @@ def scrub(
     report(as_json, done, "\n".join(lines))
     if done["checkpoints_hit"]:
         note("Saving the same bytes again, in any run of the project, heals them.")
+    if done["checkpoints_hit"] or done["too_new"]:
         raise typer.Exit(1)
 
 

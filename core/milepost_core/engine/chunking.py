@@ -8,11 +8,13 @@ import blake3
 
 from milepost_core.engine.tensors import Snapshot, TensorSource
 from milepost_core.format import dtypes, tree
+from milepost_core.format.chunk import CHUNK_BYTES
 from milepost_core.format.members import Piece
 
-CHUNK_BYTES = 8 << 20
 # Below this, an object of its own would cost more in requests than it could save in bytes.
-SMALL_BYTES = 256 << 10
+TINY_BYTES = 256 << 10
+# Tensors below this share chunks too, where a family has so many that the requests would add up.
+SMALL_BYTES, _MANY = CHUNK_BYTES // 2, 8
 _MEAN_GROUP_BYTES = 4 << 20
 _MAX_SECTIONS = 16
 
@@ -44,34 +46,35 @@ def cut(tensors: Sequence[TensorSource], names: Sequence[str], moving: Set[int],
 
     `writer` keeps apart the slots of ranks that each have a shard under the same name.
     """
+    sizes = [tensor.nbytes for tensor in tensors]
+
+    def families(indexes: list[int]) -> list[list[Piece]]:
+        found = defaultdict(list)
+        for index, section in zip(indexes, _sections([names[index] for index in indexes]), strict=True):
+            tensor = tensors[index]
+            found[tensor.dtype, section, tensor.frozen, index in moving].append(Piece(index, 0, sizes[index]))
+        return list(found.values())
+
+    tiny = families([index for index, size in enumerate(sizes) if 0 < size < TINY_BYTES])
+    small = families([index for index, size in enumerate(sizes) if TINY_BYTES <= size < SMALL_BYTES])
+    groups = [
+        group for family in small if len(family) > _MANY for group in _groups(family, names, SMALL_BYTES)
+    ]
+    groups += [group for family in tiny for group in _groups(family, names, 0)]
+    grouped = {piece.tensor for group in groups for piece in group}
+
     cuts = []
-    small = []
     for index, tensor in enumerate(tensors):
-        size = tensor.nbytes
-        if is_small(tensor):
-            small += [Piece(index, 0, size)] if size else []
-            continue
         itemsize = dtypes.itemsize(tensor.dtype)
         step = max(CHUNK_BYTES // itemsize, 1) * itemsize
-        for offset in range(0, size, step):
-            piece = Piece(index, offset, min(step, size - offset))
-            cuts.append(
-                Cut(
-                    slot_of([writer, tensor.dtype, names[index], str(offset)]),
-                    tensor.dtype,
-                    [piece],
-                    piece.length,
-                )
-            )
-
-    families = defaultdict(list)
-    for piece, section in zip(small, _sections([names[piece.tensor] for piece in small]), strict=True):
-        tensor = tensors[piece.tensor]
-        families[tensor.dtype, section, tensor.frozen, piece.tensor in moving].append(piece)
-    for (dtype, *_), family in families.items():
-        for group in _groups(family, names):
-            slot = slot_of([writer, dtype, *(f"{names[piece.tensor]}:{piece.length}" for piece in group)])
-            cuts.append(Cut(slot, dtype, group, sum(piece.length for piece in group)))
+        for offset in range(0, 0 if index in grouped else sizes[index], step):
+            piece = Piece(index, offset, min(step, sizes[index] - offset))
+            slot = slot_of([writer, tensor.dtype, names[index], str(offset)])
+            cuts.append(Cut(slot, tensor.dtype, [piece], piece.length))
+    for group in groups:
+        dtype = tensors[group[0].tensor].dtype
+        slot = slot_of([writer, dtype, *(f"{names[piece.tensor]}:{piece.length}" for piece in group)])
+        cuts.append(Cut(slot, dtype, group, sum(piece.length for piece in group)))
     return cuts
 
 
@@ -85,15 +88,18 @@ def _sections(names: list[str]) -> list[str]:
     return [""] * len(names)
 
 
-def _groups(pieces: list[Piece], names: Sequence[str]) -> Iterator[list[Piece]]:
-    """Groups end where a name's hash says so; adding or removing a tensor then disturbs only its own."""
+def _groups(pieces: list[Piece], names: Sequence[str], least_bytes: int) -> Iterator[list[Piece]]:
+    """Groups end where a name's hash says so. A new or removed tensor then disturbs only those near it."""
     group: list[Piece] = []
     size = 0
     for piece in pieces:
+        if size + piece.length > CHUNK_BYTES:
+            yield group
+            group, size = [], 0
         group.append(piece)
         size += piece.length
         ends_here = int(slot_of([names[piece.tensor]]), 16) % _MEAN_GROUP_BYTES < piece.length
-        if ends_here or size > CHUNK_BYTES - SMALL_BYTES:
+        if (ends_here and size >= least_bytes) or size > CHUNK_BYTES - TINY_BYTES:
             yield group
             group, size = [], 0
     if group:

@@ -1,17 +1,24 @@
 """Decides whether a save is full or a delta, and what each of its chunks is subtracted from."""
 
+import re
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
 import blake3
 import numpy as np
 
-from milepost_core.engine import chunking
+from milepost_core.engine import chunking, workers
 from milepost_core.engine.chunking import Cut
 from milepost_core.engine.reader import ChunkCache
 from milepost_core.engine.tensors import Snapshot, TensorSource
+from milepost_core.format import tree
 from milepost_core.format.chunk import digest_of
-from milepost_core.format.manifest import Manifest
+from milepost_core.format.manifest import Chunk, Manifest
+
+# An optimizer's moments change so much from save to save that a difference seldom pays. So only a few of
+# their large chunks are cached, as a trial, and the rest once a difference from one of those has paid.
+_MOMENT = re.compile(r"(^|[./])((max_)?exp_avg(_sq)?|momentum_buffer|mu|nu)($|[./])")
+_TRIAL_CHUNKS, _LARGE_BYTES = 8, 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +49,14 @@ class Plan:
     moving: Set[int]
     # The slots whose chunk is worth caching, should it turn out to be the base for later saves.
     to_cache: Set[str]
+    # The digests of the save before, which the service probably still has.
+    stored: Set[str]
     # The rest is set for a delta save. `bases` maps a slot to a digest in the cache.
     bases: dict[str, str] = field(default_factory=dict)
     generation: int = 0
     delta_from: int | None = None
+    # The slots that keep their base only if the difference pays.
+    on_trial: Set[str] = frozenset()
 
 
 def fingerprint_of(piece_digests: Sequence[str]) -> str:
@@ -68,6 +79,13 @@ def plan(
     before = {i: baseline.tensors[key] for i, key in enumerate(keys) if baseline and key in baseline.tensors}
     moving = {index for index, old in before.items() if old.moving}
     worth_deltas = snapshot.nbytes > policy.threshold_bytes and policy.full_every > 1
+    earlier = baseline.chunks if baseline else {}
+    stored = {chunk.digest for chunk in earlier.values()}
+
+    def moments(cuts: list[Cut]) -> list[str]:
+        """The slots of moments, unless a difference has paid for one."""
+        slots = [cut.slot for cut in cuts if _is_moment(names[cut.pieces[0].tensor], cut.size)]
+        return [] if any(slot in earlier and _is_difference(earlier[slot]) for slot in slots) else slots
 
     if baseline and worth_deltas and baseline.generation + 1 < policy.full_every:
         # The groups stay as they were, so that each lines up with its base.
@@ -81,17 +99,46 @@ def plan(
         if bases:
             # A slot whose base was evicted is not cached again: that would evict another.
             to_cache = {cut.slot for cut in cuts if cut.slot in bases or cut.slot not in baseline.chunks}
-            return Plan(cuts, keys, moving, to_cache, bases, baseline.generation + 1, baseline.full_version)
+            on_trial, generation = set(moments(cuts)), baseline.generation + 1
+            to_cache -= on_trial
+            return Plan(
+                cuts, keys, moving, to_cache, stored, bases, generation, baseline.full_version, on_trial
+            )
 
-    moving |= {
-        index
-        for index, old in before.items()
-        if not old.moving
-        and chunking.is_small(tensors[index])
-        and _fingerprint(tensors[index]) != old.fingerprint
-    }
+    def note_if_moved(index: int) -> None:
+        if _fingerprint(tensors[index]) != before[index].fingerprint:
+            moving.add(index)
+
+    still = [index for index, old in before.items() if not old.moving and chunking.is_small(tensors[index])]
+    workers.run(still, lambda: note_if_moved, snapshot.threads)
     cuts = chunking.cut(tensors, names, moving, writer)
-    return Plan(cuts, keys, moving, {cut.slot for cut in cuts} if worth_deltas else set())
+    to_cache = {cut.slot for cut in cuts} - _beyond_trial(moments(cuts)) if worth_deltas else set()
+    return Plan(cuts, keys, moving, to_cache, stored)
+
+
+def unlikely_bases(manifest: Manifest) -> set[str]:
+    """The digests of a checkpoint's chunks that a process which loads it need not cache."""
+    moments = {
+        span.chunk: manifest.chunks[span.chunk]
+        for name, index in tree.tensor_indexes(manifest.tree).items()
+        for shard in manifest.tensors[index].shards
+        for span in shard.spans
+        if _is_moment(name, manifest.chunks[span.chunk].size)
+    }
+    chunks = [moments[index] for index in sorted(moments)]
+    return set() if any(map(_is_difference, chunks)) else _beyond_trial([chunk.digest for chunk in chunks])
+
+
+def _is_moment(name: str, chunk_bytes: int) -> bool:
+    return chunk_bytes >= _LARGE_BYTES and _MOMENT.search(name) is not None
+
+
+def _is_difference(chunk: Chunk) -> bool:
+    return chunk.base != chunk.digest
+
+
+def _beyond_trial(moments: list[str]) -> set[str]:
+    return set(moments) - set(moments[:: -(-len(moments) // _TRIAL_CHUNKS) or 1])
 
 
 def _fingerprint(small: TensorSource) -> str:

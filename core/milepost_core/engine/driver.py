@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from milepost_core.engine import deltas
+from milepost_core.engine.buffers import Pool, Scratch
 from milepost_core.engine.deltas import Baseline, Policy
 from milepost_core.engine.reader import ChunkCache
+from milepost_core.engine.sending import ChunkSink
 from milepost_core.engine.tensors import Snapshot
-from milepost_core.engine.writer import ChunkSink, Scratch, write_chunks, write_manifest
+from milepost_core.engine.writer import write_chunks, write_manifest
 from milepost_core.format.manifest import Manifest
 from milepost_core.protocol.catalog import Entry, Labels
 from milepost_core.protocol.errors import Conflict, ServiceUnavailable
@@ -48,9 +50,6 @@ class OpenUpload(ChunkSink, Protocol):
     # Set if an earlier try has committed it.
     entry: Entry | None
 
-    def confirm(self) -> None:
-        """Have the service check that all which was sent has arrived."""
-
     def commit(self, wanted: Commit) -> Entry: ...
 
     def close(self, abort: bool) -> None: ...
@@ -62,9 +61,14 @@ class SaveDriver(abc.ABC):
     A `resumable` upload stays open through an outage, so that the next try finds its chunks.
     """
 
-    def __init__(self, request: SaveRequest, cache: ChunkCache, scratch: Scratch, resumable: bool) -> None:
+    def __init__(
+        self, request: SaveRequest, cache: ChunkCache, scratch: Pool[Scratch], resumable: bool
+    ) -> None:
         self.request, self._cache, self._scratch, self._resumable = request, cache, scratch, resumable
         self._opened: OpenUpload | None = None
+        # The manifest of the chunks that this writer has sent, and its digest if it has been stored too.
+        self.sent: Manifest | None = None
+        self._sent_digest: str | None = None
         # Any thread calls it with the bytes that are done, or with 0 while others are on their way.
         self.advance: Callable[[int], None] = lambda _: None
 
@@ -96,28 +100,33 @@ class SaveDriver(abc.ABC):
         finally:
             self._close(abort)
 
-    def send(self, snapshot: Snapshot, writer: str = "") -> tuple[Manifest, int | None]:
-        """Store the chunks. Returns their manifest, and the version that they are a delta of."""
-        upload = self._upload()
-        plan = deltas.plan(snapshot, self._baselines(snapshot), self.request.policy, self._cache, writer)
-        return write_chunks(snapshot, plan, upload, self._cache, self._scratch, self.advance), plan.delta_from
+    def send(self, snapshot: Snapshot, writer: str | None = None) -> tuple[Manifest, int | None]:
+        """Store the chunks. Returns their manifest, and the version that they are a delta of.
 
-    def confirm(self) -> None:
-        """For a writer whose chunks another will commit."""
-        self._upload().confirm()
+        A `writer` is one of several, whose manifests the one that commits puts together.
+        """
+        upload, cache, is_alone = self._upload(), self._cache, writer is None
+        plan = deltas.plan(snapshot, self._baselines(snapshot), self.request.policy, cache, writer or "")
+        with self._scratch.lend() as scratch:
+            self.sent, self._sent_digest = write_chunks(
+                snapshot, plan, upload, cache, scratch, self.advance, is_alone
+            )
+        return self.sent, plan.delta_from
 
     def commit(self, manifest: Manifest, delta_from: int | None) -> Entry:
         request, upload = self.request, self._upload()
+        if manifest is not self.sent or (digest := self._sent_digest) is None:
+            with self._scratch.lend() as scratch:
+                digest = write_manifest(manifest, upload, scratch)
         wanted = Commit(
             **vars(request.labels),
-            manifest=write_manifest(manifest, upload),
+            manifest=digest,
             attempt=request.attempt,
             delta_from=delta_from,
             logged_step=request.logged_step,
             inherited=request.inherited,
             contact_at=request.contact_at,
         )
-        upload.confirm()
         return upload.commit(wanted)
 
     def _upload(self) -> OpenUpload:

@@ -1,16 +1,14 @@
-"""One block of a chunk: its elements split into planes of like bytes, each compressed by itself."""
+"""Chunk format 1: each block's elements are split into planes of like bytes, which zstd compresses."""
 
 import struct
 
 import numpy as np
 import zstandard
-from numpy.typing import NDArray
 
-from milepost_core.format.chunk import PLANE_BYTES
+from milepost_core.format.chunk import HEADER_BYTES, PLANE_BYTES, Bytes
 from milepost_core.protocol.errors import IntegrityError
 
 _WORD = struct.Struct("<I")
-PLANE_OVERHEAD = _WORD.size
 _PAIRED = 1 << 31
 _ESCAPE = 15
 _ESCAPES = np.full(PLANE_BYTES, _ESCAPE, np.uint8)  # against a scalar, `minimum` is not vectorised
@@ -20,18 +18,69 @@ _HUFFMAN = zstandard.ZstdCompressionParameters.from_level(
     1, min_match=7, hash_log=6, search_log=1, window_log=17
 )
 
-_Bytes = NDArray[np.uint8]
+_SAMPLE_WINDOWS, _WINDOW_BYTES = 32, 4096
 
 
 class Planes:
+    """It has scratch memory of its own, for one thread at a time. A base is as long as its chunk."""
+
     def __init__(self) -> None:
         self._numbers = zstandard.ZstdCompressor(compression_params=_HUFFMAN)
         self._bytes = zstandard.ZstdCompressor(level=1)
         self._decompressor = zstandard.ZstdDecompressor()
         self._plane = np.empty(PLANE_BYTES, np.uint8)
-        self._spread = np.empty(8 * PLANE_BYTES, np.uint8)
+        self._block, self._spread = np.empty((2, 8 * PLANE_BYTES), np.uint8)
 
-    def write(self, block: _Bytes, width: int, out: _Bytes, at: int, is_difference: bool) -> int:
+    def encode(self, raw: Bytes, width: int, base: Bytes | None, out: Bytes) -> int:
+        """Returns the bytes written."""
+        end, step = 0, width * PLANE_BYTES
+        for start in range(0, len(raw), step):
+            block = raw[start : start + step]
+            if base is not None:
+                block = self._subtract(block, base[start : start + step], width)
+            end = self._write(block, width, out, end, is_difference=base is not None)
+        return end
+
+    def decode(self, data: Bytes, width: int, block_bytes: int, base: Bytes | None, out: Bytes) -> None:
+        at = 0
+        for start in range(0, len(out), block_bytes):
+            at = self._read(data, at, width, block := out[start : start + block_bytes])
+            if base is not None:
+                self._add(block, base[start : start + block_bytes], width)
+        if at != len(data):
+            raise IntegrityError("the chunk has bytes left over")
+
+    def difference_share(self, raw: Bytes, width: int, base: Bytes) -> float:
+        """From a sample, the chunk's size as a difference over its size alone."""
+        if len(raw) > _SAMPLE_WINDOWS * _WINDOW_BYTES:
+            stride = len(raw) // _SAMPLE_WINDOWS // width * width
+            raw, base = (
+                each[: stride * _SAMPLE_WINDOWS].reshape(-1, stride)[:, :_WINDOW_BYTES].flatten()
+                for each in (raw, base)
+            )
+        out = np.empty(len(raw) + 8 * _WORD.size, np.uint8)
+        return (HEADER_BYTES + self.encode(raw, width, base, out)) / (
+            HEADER_BYTES + self.encode(raw, width, None, out)
+        )
+
+    def _subtract(self, block: Bytes, base: Bytes, width: int) -> Bytes:
+        change, sign = (buffer[: len(block)].view(f"i{width}") for buffer in (self._block, self._spread))
+        np.subtract(block.view(f"i{width}"), base.view(f"i{width}"), out=change)
+        # Zigzag: small changes of either sign become small numbers, whose upper planes are zero.
+        np.right_shift(change, 8 * width - 1, out=sign)
+        np.add(change, change, out=change)
+        np.bitwise_xor(change, sign, out=change)
+        return self._block[: len(block)]
+
+    def _add(self, block: Bytes, base: Bytes, width: int) -> None:
+        change, sign = block.view(f"u{width}"), self._spread[: len(block)].view(f"u{width}")
+        np.bitwise_and(change, 1, out=sign)
+        np.negative(sign, out=sign)
+        np.right_shift(change, 1, out=change)
+        np.bitwise_xor(change, sign, out=change)
+        np.add(change, base.view(f"u{width}"), out=change)
+
+    def _write(self, block: Bytes, width: int, out: Bytes, at: int, is_difference: bool) -> int:
         """Encode a block into `out` from `at`, and return where it ends."""
         compressor = self._numbers if width > 1 else self._bytes
         for position in range(width):
@@ -45,7 +94,7 @@ class Planes:
                 at = _write_stream(plane, compressor, out.data, at)
         return at
 
-    def read(self, data: _Bytes, at: int, width: int, block: _Bytes) -> int:
+    def _read(self, data: Bytes, at: int, width: int, block: Bytes) -> int:
         """Decode a block from `data` at `at`, and return where it ends."""
         count, numbers = len(block) // width, block.view(f"u{width}")
         for position in range(width):
@@ -61,7 +110,7 @@ class Planes:
             np.bitwise_or(numbers, spread.view(f"u{width}"), out=numbers)
         return at
 
-    def _take(self, block: _Bytes, position: int, width: int) -> _Bytes:
+    def _take(self, block: Bytes, position: int, width: int) -> Bytes:
         if width == 1:
             return block
         plane = self._plane[: len(block) // width]
@@ -70,7 +119,7 @@ class Planes:
         plane[-1] = block[position - width]
         return plane
 
-    def _read_plane(self, data: _Bytes, at: int, count: int) -> tuple[_Bytes, int]:
+    def _read_plane(self, data: Bytes, at: int, count: int) -> tuple[Bytes, int]:
         if not (word := _word(data, at)) & _PAIRED:
             return self._read_stream(data, at, count)
         pairs, at = self._read_stream(data, at + _WORD.size, count // 2)
@@ -83,7 +132,7 @@ class Planes:
             plane[escaped], at = self._read_stream(data, at, len(escaped))
         return plane, at
 
-    def _read_stream(self, data: _Bytes, at: int, size: int) -> tuple[_Bytes, int]:
+    def _read_stream(self, data: Bytes, at: int, size: int) -> tuple[Bytes, int]:
         length, start = _word(data, at), at + _WORD.size
         stored = data[start : start + length]
         if not 0 < length <= size or len(stored) != length:
@@ -98,7 +147,7 @@ class Planes:
             raise IntegrityError(f"the chunk does not decompress: {error}") from error
 
 
-def _pair_up(plane: _Bytes) -> tuple[_Bytes, _Bytes] | None:
+def _pair_up(plane: Bytes) -> tuple[Bytes, Bytes] | None:
     """A plane of mostly small numbers as two to a byte, and the few that do not fit; None for any other.
 
     Where most changes are zero, a Huffman code cannot spend less than a bit on each, and zstd wastes
@@ -116,7 +165,7 @@ def _pair_up(plane: _Bytes) -> tuple[_Bytes, _Bytes] | None:
     return (wide | wide >> 4).astype(np.uint8), escapes
 
 
-def _write_stream(stream: _Bytes, compressor: zstandard.ZstdCompressor, out: memoryview, at: int) -> int:
+def _write_stream(stream: Bytes, compressor: zstandard.ZstdCompressor, out: memoryview, at: int) -> int:
     packed = compressor.compress(stream.data)
     stored = packed if len(packed) < len(stream) else stream.data
     _WORD.pack_into(out, at, len(stored))
@@ -125,5 +174,5 @@ def _write_stream(stream: _Bytes, compressor: zstandard.ZstdCompressor, out: mem
     return at + len(stored)
 
 
-def _word(data: _Bytes, at: int) -> int:
+def _word(data: Bytes, at: int) -> int:
     return int.from_bytes(data[at : at + _WORD.size].tobytes(), "little")

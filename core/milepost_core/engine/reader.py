@@ -1,28 +1,21 @@
-"""The load pipeline: a manifest and a chunk source in; checked bytes out."""
+"""Reading one chunk: its objects from a source, and its raw bytes from those, checked against its digest."""
 
 import abc
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from milepost_core.engine import workers
-from milepost_core.engine.chunking import CHUNK_BYTES
-from milepost_core.engine.codec import Codec, encoded_bound
-from milepost_core.engine.tensors import Write
-from milepost_core.engine.workers import Buffer
-from milepost_core.format.boxes import Box
-from milepost_core.format.chunk import Bytes, Header
-from milepost_core.format.manifest import Manifest, Span, placements
-from milepost_core.protocol.errors import IntegrityError
+from milepost_core.engine.buffers import Buffer, Workbench
+from milepost_core.engine.window import Attempt
+from milepost_core.format.chunk import Bytes, Header, UnknownFormat
+from milepost_core.format.manifest import Manifest, Span
+from milepost_core.protocol.errors import DeserializeError, IntegrityError
 from milepost_core.protocol.retry import repeating
-
-# A span, what to write it with, and at which offset.
-Target: TypeAlias = tuple[Span, Write, int]
 
 
 class ChunkSource(abc.ABC):
     @abc.abstractmethod
-    def fetch(self, digest: str, buffer: Buffer) -> Bytes:
+    def fetch(self, digest: str, buffer: Buffer, attempt: Attempt) -> Bytes:
         """The stored object for a chunk, unchecked."""
 
     def expect(self, digests: Sequence[str]) -> None:  # noqa: B027
@@ -42,102 +35,102 @@ class ChunkCache:
         """The chunk's raw bytes, checked against the digest."""
         return None
 
+    def wants(self, digest: str) -> bool:
+        """Whether it would add the chunk. One that it has already counts as just used."""
+        return False
+
     def add(self, digest: str, raw: Bytes) -> None:
-        """Keep the chunk if there is room."""
+        """Keep a chunk that it wants, if there is room."""
+
+
+class Objects(NamedTuple):
+    """A chunk's object and, unless it has none or that is cached, its base's."""
+
+    own: Bytes
+    base: Bytes | None
+
+
+def fetch_objects(
+    source: ChunkSource,
+    digest: str,
+    buffers: Sequence[Buffer],
+    is_cached: Callable[[str], bool],
+    attempt: Attempt,
+) -> Objects:
+    def fetch(wanted: str, buffer: Buffer) -> tuple[Bytes, str | None]:
+        header = Header.parse(data := source.fetch(wanted, buffer, attempt))
+        if header.digest != wanted:
+            raise IntegrityError("the object holds another chunk")
+        return data, header.base
+
+    own, base = fetch(digest, buffers[0])
+    if base is None or is_cached(base):
+        return Objects(own, None)
+    of_base, deeper = fetch(base, buffers[1] if len(buffers) > 1 else Buffer(0))
+    if deeper:
+        raise IntegrityError("its base is itself a difference")
+    return Objects(own, of_base)
+
+
+def decode_objects(objects: Objects, bench: Workbench, out: Buffer, cache: ChunkCache) -> Bytes:
+    """A base that had to be fetched is cached, since the next save will subtract from it too."""
+    header, base = Header.parse(objects.own), None
+    if header.base and objects.base is not None:
+        base = bench.codec.decode(objects.base, bench.base.take(Header.parse(objects.base).size))
+        if cache.wants(header.base):
+            cache.add(header.base, base)
+    elif header.base:
+        base = cache.get(header.base, bench.base)
+    return bench.codec.decode(objects.own, out.take(header.size), base)
+
+
+@contextlib.contextmanager
+def giving_up(source: ChunkSource, digest: str) -> Iterator[None]:
+    """Around the last try at a chunk."""
+    try:
+        yield
+    except IntegrityError as error:
+        source.distrust(digest)
+        if isinstance(error, UnknownFormat):
+            raise DeserializeError(str(error)) from None
+        raise IntegrityError(f"chunk {digest[:16]}: {error}") from error
+
+
+def span_of(raw: Bytes, manifest: Manifest, span: Span) -> memoryview:
+    chunk = manifest.chunks[span.chunk]
+    if len(raw) != chunk.size:
+        raise IntegrityError(f"chunk {chunk.digest[:16]} is not the size that the manifest gives")
+    return raw.data[span.offset : span.offset + span.length]
 
 
 class ChunkReader:
-    """Gives chunks' raw bytes, always checked against their digests. For one thread at a time."""
+    """Gives chunks' raw bytes one after another, on the calling thread."""
 
-    def __init__(self, source: ChunkSource, cache: ChunkCache | None = None) -> None:
-        self._source, self._cache = source, cache or ChunkCache()
-        self._codec = Codec()
-        self._raw, self._base = Buffer(CHUNK_BYTES), Buffer(CHUNK_BYTES)
-        self._object, self._base_object = (
-            Buffer(encoded_bound(CHUNK_BYTES)),
-            Buffer(encoded_bound(CHUNK_BYTES)),
-        )
+    def __init__(self, source: ChunkSource) -> None:
+        self._source, self._bench, self._buffers = source, Workbench(), (Buffer(0), Buffer(0))
         self._last: tuple[str, Bytes] | None = None
+        # The size of an element in the chunk that was read last.
+        self.width = 1
 
     def span(self, manifest: Manifest, span: Span) -> memoryview:
-        chunk = manifest.chunks[span.chunk]
-        if self._last is None or self._last[0] != chunk.digest:
-            self._last = chunk.digest, self.read(chunk.digest)
-        if len(self._last[1]) != chunk.size:
-            raise IntegrityError(f"chunk {chunk.digest[:16]} is not the size that the manifest gives")
-        return self._last[1].data[span.offset : span.offset + span.length]
+        digest = manifest.chunks[span.chunk].digest
+        if self._last is None or self._last[0] != digest:
+            self._last = digest, self.read(digest)
+        return span_of(self._last[1], manifest, span)
 
     def read(self, digest: str) -> Bytes:
         """The chunk's bytes, valid until the next call."""
-        self._last = None
-        try:  # bytes that were damaged on the way, and not in the store, come right when fetched again
-            return repeating(lambda: self._decode(digest, self._object, self._raw), IntegrityError)
-        except IntegrityError as error:
-            self._source.distrust(digest)
-            raise IntegrityError(f"chunk {digest[:16]}: {error}") from error
 
-    def _decode(self, digest: str, stored: Buffer, raw: Buffer) -> Bytes:
-        if (cached := self._cache.get(digest, raw)) is not None:
-            return cached
-        data = self._source.fetch(digest, stored)
-        header = Header.parse(data)
-        if header.digest != digest:
-            raise IntegrityError("the object holds another chunk")
-        if header.base is None:
-            result = self._codec.decode(data, raw.take(header.size))
-            self._cache.add(digest, result)
-            return result
-        if raw is self._base:
-            raise IntegrityError("its base is itself a difference")
-        base = self._decode(header.base, self._base_object, self._base)
-        return self._codec.decode(data, raw.take(header.size), base)
+        def once() -> Bytes:
+            objects = fetch_objects(self._source, digest, self._buffers, lambda _: False, Attempt())
+            self.width = Header.parse(objects.own).width
+            return decode_objects(objects, self._bench, self._bench.raw, ChunkCache())
+
+        self._last = None
+        # Bytes that were damaged on the way, and not in the store, come right when fetched again.
+        with giving_up(self._source, digest):
+            return repeating(once, IntegrityError)
 
 
 def read_manifest(source: ChunkSource, digest: str) -> Manifest:
     return Manifest.unpack(ChunkReader(source).read(digest).tobytes())
-
-
-def into_tensors(manifest: Manifest, sinks: Mapping[int, Write]) -> Iterator[Target]:
-    for index, write in sinks.items():
-        for span, offset in placements(manifest.tensors[index]):
-            yield span, write, offset
-
-
-def into_boxes(manifest: Manifest, sinks: Mapping[tuple[int, Box], Write]) -> Iterator[Target]:
-    for (index, box), write in sinks.items():
-        for span, offset in placements(manifest.tensors[index], box):
-            yield span, write, offset
-
-
-def read(
-    manifest: Manifest,
-    wanted: Iterable[Target],
-    source: ChunkSource,
-    cache: ChunkCache,
-    advance: Callable[[int], None],
-    alone: bool = False,
-) -> None:
-    """Write spans to their places, fetching each chunk that they need once, and no other."""
-    targets: dict[str, list[Target]] = defaultdict(list)
-    for target in wanted:
-        targets[manifest.chunks[target[0].chunk].digest].append(target)
-    digests = list(targets)
-    source.expect([digest for digest in digests if not cache.has(digest)])
-    stopped = False
-
-    def new_worker() -> Callable[[str], None]:
-        reader = ChunkReader(source, cache)
-
-        def deliver(digest: str) -> None:
-            for span, write, offset in targets[digest]:
-                data = reader.span(manifest, span)
-                if not stopped:
-                    write(offset, data)
-                    advance(span.length)
-
-        return deliver
-
-    try:
-        workers.run(digests, new_worker, 1 if alone else workers.THREADS)
-    finally:
-        stopped = True  # after an interrupt, a worker still on its way must leave the tensors alone

@@ -5,11 +5,15 @@ do not overlap, are aligned to whole elements, and are no longer than a chunk.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+import numpy as np
+
 from milepost_core.engine import workers
 from milepost_core.format import tree
+from milepost_core.format.chunk import Bytes
 from milepost_core.format.dtypes import TensorInfo
 from milepost_core.format.manifest import Manifest
 from milepost_core.format.members import Files
@@ -20,6 +24,23 @@ from milepost_core.protocol.catalog import Entry, EntryDetail
 Read: TypeAlias = Callable[[int, memoryview], None]
 # (offset, data): put the data at that offset of the tensor. The data is valid only during the call.
 Write: TypeAlias = Callable[[int, memoryview], None]
+# During the block, nothing changes the memory that it gives. It gives None if the bytes have left memory.
+Lend: TypeAlias = Callable[[], AbstractContextManager[Bytes | None]]
+
+
+@dataclass(frozen=True, slots=True)
+class FreshMemory:
+    """A `Write` into memory that nobody sees unless the load succeeds, so that chunks may be decoded there.
+
+    A tensor that the user already has gets only bytes that have been checked.
+    """
+
+    data: Bytes
+    # What keeps the memory alive.
+    owner: object
+
+    def __call__(self, offset: int, data: memoryview) -> None:
+        self.data[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +52,8 @@ class TensorSource(TensorInfo):
     key: str | None = None
     # Only the thread that took the snapshot may read it.
     is_thread_bound: bool = False
+    # Set if the bytes are a private copy, which need not be copied again.
+    lend: Lend | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,13 +84,13 @@ class Snapshot:
     @property
     def threads(self) -> int:
         """How many may read it."""
-        return 1 if self.is_thread_bound else workers.THREADS
+        return 1 if self.is_thread_bound else workers.cores()
 
-    def reading_from(self, reads: Iterable[Read]) -> "Snapshot":
+    def reading_from(self, places: Iterable[tuple[Read, Lend | None]]) -> "Snapshot":
         """The same, with each tensor's bytes somewhere else."""
         tensors = [
-            TensorSource(tensor.dtype, tensor.shape, read, tensor.frozen, tensor.key)
-            for tensor, read in zip(self.tensors, reads, strict=True)
+            TensorSource(tensor.dtype, tensor.shape, read, tensor.frozen, tensor.key, lend=lend)
+            for tensor, (read, lend) in zip(self.tensors, places, strict=True)
         ]
         return replace(self, tensors=tensors)
 

@@ -1,62 +1,27 @@
 """The save pipeline: a snapshot in; chunks and a manifest out."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from milepost_core.engine import workers
-from milepost_core.engine.chunking import CHUNK_BYTES, Cut
-from milepost_core.engine.codec import Base, Codec, encoded_bound
+from milepost_core.engine.buffers import Buffer, Pool, Scratch
+from milepost_core.engine.chunking import Cut
+from milepost_core.engine.codec import Elements
 from milepost_core.engine.deltas import Plan, fingerprint_of
 from milepost_core.engine.reader import ChunkCache
+from milepost_core.engine.sending import ChunkSink, RawChunk, Sender
 from milepost_core.engine.tensors import Snapshot
-from milepost_core.engine.workers import Buffer, Pool
 from milepost_core.format import dtypes
-from milepost_core.format.chunk import Bytes, digest_of
+from milepost_core.format.chunk import CHUNK_BYTES, Bytes, digest_of
 from milepost_core.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor
-from milepost_core.protocol.uploads import OfferReply
 
-_BATCH_BYTES = 17 << 20
-_BATCH_CHUNKS = 64
 # A float is NaN when its bits, less the sign, exceed those of infinity.
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80}
-_PARTS = {"complex32": "float16", "bcomplex32": "bfloat16", "complex64": "float32", "complex128": "float64"}
-
-
-@dataclass(frozen=True, slots=True)
-class Encoded:
-    digest: str
-    base: str | None
-    data: Bytes
-
-
-class ChunkSink(Protocol):
-    def offer(self, digests: Sequence[str], bases: Sequence[str]) -> OfferReply:
-        """Keep these chunks for this save, and say which of them, and of the bases, are there."""
-
-    def put(self, objects: Sequence[Encoded]) -> Sequence[str]:
-        """Store the objects. Returns the digests of differences that must be sent alone instead."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Piece:
-    """What the manifest needs to know of a piece of a tensor, once it has been read."""
-
-    span: Span
-    digest: str
-    has_nan: bool
-
-
-class Scratch:
-    """The memory that saves work in. Keeping it spares the next save the cost of fresh pages."""
-
-    def __init__(self) -> None:
-        self.raw = Pool(lambda: Buffer(_BATCH_BYTES))
-        self.encoded = Pool(lambda: Buffer(_BATCH_BYTES + _BATCH_CHUNKS * 256))
-        self.codecs = Pool(lambda: (Codec(), Buffer(CHUNK_BYTES)))
+_CORES_FOR_EACH_CACHE_WRITER = 4
 
 
 def write_chunks(
@@ -65,143 +30,145 @@ def write_chunks(
     sink: ChunkSink,
     cache: ChunkCache,
     scratch: Scratch,
-    advance: Callable[[int], None] = lambda _: None,
-) -> Manifest:
-    save = _Save(snapshot, plan, sink, cache, scratch, advance)
-    workers.run(list(_batches(plan.cuts)), lambda: save.store, snapshot.threads)
-    return save.manifest()
+    advance: Callable[[int], None],
+    with_manifest: bool,
+) -> tuple[Manifest, str | None]:
+    """Returns the manifest, and its digest if it has been stored too."""
+    chunks = [_TensorChunk(snapshot, cut, plan.bases.get(cut.slot)) for cut in plan.cuts]
+    copies = any(chunk.is_copied for chunk in chunks)
+    threads = scratch.begin(workers.cores(), copies + bool(plan.bases))
+    if snapshot.is_thread_bound:
+        threads = 0
+    # For each digest, the chunk that later saves should subtract from whatever takes its place.
+    next_bases: dict[str, str] = {}
+    cache_buffers = Pool(lambda: Buffer(CHUNK_BYTES))
 
+    def keep(chunk: RawChunk, digest: str) -> None:
+        """It reads the tensors again. Should they have changed, the cache finds that out before any use."""
+        if cache.wants(digest):
+            with cache_buffers.lend() as buffer, chunk.lend(buffer) as raw:
+                cache.add(digest, raw)
 
-def write_manifest(manifest: Manifest, sink: ChunkSink) -> str:
-    """Put it in the sink, after its chunks, and return its digest."""
-    raw = np.frombuffer(manifest.pack(), np.uint8)
-    digest = digest_of(raw)
-    if sink.offer([digest], []).missing:
-        out = np.empty(encoded_bound(len(raw)), np.uint8)
-        sink.put([Encoded(digest, None, Codec().encode(raw, digest, 1, out))])
-    return digest
-
-
-def _batches(cuts: Sequence[Cut]) -> Iterator[range]:
-    """Runs of chunks that share their round trips to the sink."""
-    start = size = 0
-    for index, cut in enumerate(cuts):
-        if index > start and (size + cut.size > _BATCH_BYTES or index - start == _BATCH_CHUNKS):
-            yield range(start, index)
-            start, size = index, 0
-        size += cut.size
-    if cuts:
-        yield range(start, len(cuts))
-
-
-class _Save:
-    """What the workers of one save share."""
-
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        plan: Plan,
-        sink: ChunkSink,
-        cache: ChunkCache,
-        scratch: Scratch,
-        advance: Callable[[int], None],
-    ) -> None:
-        self.snapshot, self.plan, self.sink, self.cache = snapshot, plan, sink, cache
-        self.scratch, self.advance = scratch, advance
-        self.chunks: dict[int, Chunk] = {}
-        self.pieces: list[dict[int, _Piece]] = [{} for _ in snapshot.tensors]
-        self._claimed: set[str] = set()
-        self._lock = threading.Lock()
-        # Workers that shared a core would finish together, and leave the network idle until then.
-        self.computing = threading.Semaphore(workers.cores())
-
-    def claim(self, digest: str) -> bool:
-        """True once per digest, so that equal chunks within a save are sent once."""
-        with self._lock:
-            first = digest not in self._claimed
-            self._claimed.add(digest)
-        return first
-
-    def manifest(self) -> Manifest:
-        tensors = []
-        for index, source in enumerate(self.snapshot.tensors):
-            pieces = [piece for _, piece in sorted(self.pieces[index].items())]
-            shard = Shard((0,) * len(source.shape), source.shape, tuple(piece.span for piece in pieces))
-            fingerprint = fingerprint_of([piece.digest for piece in pieces])
-            has_nan = any(piece.has_nan for piece in pieces)
-            hints = (self.plan.tensor_slots[index], index in self.plan.moving)
-            tensors.append(StoredTensor(source.dtype, source.shape, (shard,), fingerprint, has_nan, *hints))
-        chunks = [self.chunks[index] for index in range(len(self.chunks))]
-        return Manifest(self.snapshot.tree, tensors, chunks, self.plan.generation, self.snapshot.files)
-
-    def store(self, batch: range) -> None:
-        with self.scratch.raw.lend() as raw, self.scratch.encoded.lend() as encoded:
-            self._store(batch, raw, encoded)
-
-    def _store(self, batch: range, for_raw: Buffer, for_encoded: Buffer) -> None:
-        plan = self.plan
-        cuts = {index: plan.cuts[index] for index in batch}
-        # A private copy: what is encoded must be what was hashed, even if the tensor changes meanwhile.
-        raws = dict(zip(batch, _split(for_raw, [cut.size for cut in cuts.values()]), strict=True))
-        with self.computing:
-            digests = {index: self._read(index, cut, raws[index]) for index, cut in cuts.items()}
-        wanted = {index: plan.bases[cut.slot] for index, cut in cuts.items() if cut.slot in plan.bases}
-
-        stored = self.sink.offer(list(dict.fromkeys(digests.values())), list(set(wanted.values())))
-        usable = {index: base for index, base in wanted.items() if base in stored.bases}
-        missing = [
-            index for index in batch if digests[index] in stored.missing and self.claim(digests[index])
-        ]
-        while missing:
-            # One after the other, so that small differences touch little memory.
-            out, encoded = for_encoded.take(sum(encoded_bound(cuts[i].size) for i in missing)), []
-            with self.computing:
-                for i in missing:
-                    encoded.append(self._encode(cuts[i], raws[i], digests[i], out, usable.get(i)))
-                    out = out[len(encoded[-1].data) :]
-            refused = self.sink.put(encoded)
-            missing = [index for index in missing if digests[index] in refused and index in usable]
-            usable = {index: base for index, base in usable.items() if index not in missing}
-
-        for index, cut in cuts.items():
-            digest = digests[index]
+    def on_placed(chunk: RawChunk, digest: str, base: str | None) -> None:
+        if isinstance(chunk, _TensorChunk):
             # A stored difference cannot be a base, but its own base serves as well.
-            base = stored.differences.get(digest) or usable.get(index) or digest
-            if base == digest and cut.slot in plan.to_cache:
-                self.cache.add(digest, raws[index])
-            self.chunks[index] = Chunk(digest, cut.size, cut.slot, base)
-            self.advance(cut.size)
+            is_on_trial = chunk.cut.slot in plan.on_trial
+            next_bases[digest] = base or (None if is_on_trial else chunk.base) or digest
+            if next_bases[digest] == digest and chunk.cut.slot in plan.to_cache:
+                caching.submit(lambda: keep(chunk, digest))
 
-    def _read(self, index: int, cut: Cut, raw: Bytes) -> str:
-        """Fill `raw` with the chunk, note what the manifest needs of each piece, and return its digest."""
-        at = 0
-        for tensor, offset, length in cut.pieces:
-            data = raw[at : at + length]
-            self.snapshot.tensors[tensor].read(offset, data.data)
-            piece = _Piece(Span(index, at, length), digest_of(data), holds_nan(data, cut.dtype))
-            self.pieces[tensor][offset] = piece
+    with workers.Crew() as crew:
+        caching = crew.lane(math.ceil(threads / _CORES_FOR_EACH_CACHE_WRITER))
+        sender = Sender(crew, threads, sink, cache, scratch, plan.stored, on_placed, advance)
+        sender.place(chunks)
+        manifest = _manifest(snapshot, plan, chunks, next_bases)
+        packed = [_PackedManifest(manifest)] if with_manifest else []
+        sender.place(packed)
+        sender.finish()
+        while caching.busy:
+            crew.wait()
+    return manifest, packed[0].digest if packed else None
+
+
+def write_manifest(manifest: Manifest, sink: ChunkSink, scratch: Scratch) -> str:
+    """Store a manifest that several writers' chunks make up, and return its digest."""
+    packed = _PackedManifest(manifest)
+    with workers.Crew() as crew:
+        threads = scratch.begin(1, 0)
+        sender = Sender(crew, threads, sink, ChunkCache(), scratch, (), lambda *_: None, lambda _: None)
+        sender.place([packed])
+        sender.finish()
+    return packed.digest
+
+
+class _PackedManifest(RawChunk):
+    def __init__(self, manifest: Manifest) -> None:
+        self._raw = np.frombuffer(manifest.pack(), np.uint8)
+        self.digest = digest_of(self._raw)
+        super().__init__(len(self._raw), Elements(), shows_progress=False)
+
+    def lend(self, buffer: Buffer) -> contextlib.nullcontext[Bytes]:
+        return contextlib.nullcontext(self._raw)
+
+    def examine(self, raw: Bytes) -> str:
+        return self.digest
+
+
+@dataclass(frozen=True, slots=True)
+class _Piece:
+    """What the manifest needs to know of a piece of a tensor, once it has been read."""
+
+    digest: str
+    has_nan: bool
+
+
+class _TensorChunk(RawChunk):
+    def __init__(self, snapshot: Snapshot, cut: Cut, base: str | None) -> None:
+        self._tensors, self.cut = snapshot.tensors, cut
+        self.is_copied = len(cut.pieces) > 1 or snapshot.tensors[cut.pieces[0].tensor].lend is None
+        self.digest, self.pieces = "", list[_Piece]()
+        super().__init__(cut.size, self._elements(), base)
+
+    @contextlib.contextmanager
+    def lend(self, buffer: Buffer) -> Iterator[Bytes]:
+        first = self.cut.pieces[0]
+        if not self.is_copied and (lend := self._tensors[first.tensor].lend):
+            with lend() as memory:
+                if memory is not None:
+                    yield memory[first.offset : first.offset + first.length]
+                    return
+        # A private copy: what is encoded must be what was hashed, even if the tensor changes meanwhile.
+        raw, at = buffer.take(self.size), 0
+        for tensor, offset, length in self.cut.pieces:
+            self._tensors[tensor].read(offset, raw[at : at + length].data)
             at += length
-        return piece.digest if len(cut.pieces) == 1 else digest_of(raw)
+        yield raw
 
-    def _encode(self, cut: Cut, raw: Bytes, digest: str, out: Bytes, against: str | None) -> Encoded:
-        width = dtypes.codec_width(cut.dtype)
-        with self.scratch.codecs.lend() as (codec, for_base):
-            if against and (cached := self.cache.get(against, for_base)) is not None:
-                base = Base(against, cached)
-                if codec.difference_pays(raw, width, base):
-                    return Encoded(digest, against, codec.encode(raw, digest, width, out, base))
-            return Encoded(digest, None, codec.encode(raw, digest, width, out))
+    def examine(self, raw: Bytes) -> str:
+        pieces, at, has_nan = [], 0, holds_nan(raw, self.cut.dtype)
+        for _, _, length in self.cut.pieces:
+            data = raw[at : at + length]
+            pieces.append(_Piece(digest_of(data), has_nan and holds_nan(data, self.cut.dtype)))
+            at += length
+        self.pieces, self.digest = pieces, pieces[0].digest if len(pieces) == 1 else digest_of(raw)
+        return self.digest
+
+    def _elements(self) -> Elements:
+        dtype, pieces = self.cut.dtype, self.cut.pieces
+        width, shapes = dtypes.codec_width(dtype), {self._tensors[piece.tensor].shape[1:] for piece in pieces}
+        row = shapes.pop()
+        columns = math.prod(row) * dtypes.itemsize(dtype) // width if row and not shapes else 0
+        return Elements(
+            width, dtypes.mantissa_bits(dtype), columns, columns and pieces[0].offset // width % columns
+        )
 
 
-def _split(buffer: Buffer, sizes: list[int]) -> list[Bytes]:
-    """Parts of the buffer of these sizes, each aligned for any element type."""
-    starts = np.cumsum([0, *(-(-size // 16) * 16 for size in sizes)]).tolist()
-    whole = buffer.take(starts[-1])
-    return [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+def _manifest(
+    snapshot: Snapshot, plan: Plan, chunks: list[_TensorChunk], next_bases: dict[str, str]
+) -> Manifest:
+    # A tensor's chunks are in the order of its bytes.
+    parts: list[list[tuple[Span, _Piece]]] = [[] for _ in snapshot.tensors]
+    for index, chunk in enumerate(chunks):
+        at = 0
+        for (tensor, _, length), piece in zip(chunk.cut.pieces, chunk.pieces, strict=True):
+            parts[tensor].append((Span(index, at, length), piece))
+            at += length
+    tensors = []
+    for index, (source, own) in enumerate(zip(snapshot.tensors, parts, strict=True)):
+        shard = Shard((0,) * len(source.shape), source.shape, tuple(span for span, _ in own))
+        fingerprint = fingerprint_of([piece.digest for _, piece in own])
+        has_nan = any(piece.has_nan for _, piece in own)
+        hints = (plan.tensor_slots[index], index in plan.moving)
+        tensors.append(StoredTensor(source.dtype, source.shape, (shard,), fingerprint, has_nan, *hints))
+    listed = [
+        Chunk(each.digest, each.size, each.cut.slot, next_bases.get(each.digest, each.digest))
+        for each in chunks
+    ]
+    return Manifest(snapshot.tree, tensors, listed, plan.generation, snapshot.files)
 
 
 def holds_nan(data: Bytes, dtype: str) -> bool:
-    dtype = _PARTS.get(dtype, dtype)
+    dtype = dtypes.real_part(dtype)
     if not len(data) or not dtypes.is_float(dtype):
         return False
     if dtype in _INFINITY:

@@ -30,6 +30,8 @@ _WIDTHS = {
     **dict.fromkeys(("bfloat16", "bits16"), 2),
     **dict.fromkeys(("complex32", "bcomplex32"), 4),
 }
+_PARTS = {"complex32": "float16", "bcomplex32": "bfloat16", "complex64": "float32", "complex128": "float64"}
+_MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
 # Text, raw bytes and times keep NumPy's own spelling: U8, S8, V8, M8[ns], m8[s].
 _SPELLED = re.compile(r"[USV][1-9]\d{0,7}|[Mm]8(\[\d{0,9}[a-zA-Z]{1,2}\])?")
 
@@ -94,6 +96,15 @@ def codec_width(name: str) -> int:
     """How many bytes the codec should treat as one number."""
     size = itemsize(name) // (2 if "complex" in name else 1)
     return size if size in (2, 4, 8) else 1
+
+
+def mantissa_bits(name: str) -> int:
+    """Of a float, or of each part of a complex number, that is wider than a byte. For other types it is 0."""
+    return _MANTISSA_BITS.get(real_part(name), 0)
+
+
+def real_part(name: str) -> str:
+    return _PARTS.get(name, name)
 
 
 def bits_dtype(width: int) -> str:

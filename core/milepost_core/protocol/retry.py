@@ -23,9 +23,11 @@ _log = logging.getLogger("milepost")
 class Transient(Exception):
     """A failure that may pass. It becomes `ServiceUnavailable` if it does not."""
 
-    def __init__(self, message: str, retry_after: float = 0, timed_out: bool = False) -> None:
+    def __init__(
+        self, message: str, retry_after: float = 0, timed_out: bool = False, is_busy: bool = False
+    ) -> None:
         super().__init__(message)
-        self.retry_after, self.timed_out = retry_after, timed_out
+        self.retry_after, self.timed_out, self.is_busy = retry_after, timed_out, is_busy
 
 
 def pauses(first: float = 0.1, longest: float = 5) -> Iterator[float]:

@@ -44,6 +44,8 @@ class Upload:
     checksum: ChecksumKind
     lease_secs: Seconds
     entry: Entry | None
+    # The chunk formats that the service can take.
+    formats: list[int] = field(default_factory=lambda: [1])
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class NewObject(Request):
         ),
     ]
     base: Digest | None = None
+    format: Annotated[int, between(1, 2)] = 1
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,10 @@ class Commit(Labels):
 
 @dataclass(frozen=True)
 class ChunkList(Request):
+    """`formats` are the chunk formats that the client reads. The service recodes an object of any other."""
+
     digests: Digests
+    formats: Annotated[list[int], at_most(256)] = field(default_factory=lambda: [1])
 
 
 @dataclass(frozen=True)

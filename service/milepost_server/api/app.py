@@ -19,6 +19,7 @@ from milepost_server.api import (
     file_downloads,
     file_uploads,
     projects,
+    recoded,
     routing,
     runs,
     sign_in,
@@ -52,10 +53,10 @@ def create_app(service: Service, admin_token: str) -> FastAPI:
     digests.guard_bodies(app)
     for module in (uploads, downloads, telemetry, checkpoints, file_uploads, file_downloads, runs, projects):
         app.include_router(module.router)
-    for module in (assets, sign_in, dashboard):
+    for module in (assets, sign_in, dashboard, recoded):
         app.include_router(module.router, include_in_schema=False)
     if isinstance(service.store, FolderStore):
-        app.include_router(blobs.router(service.store))
+        app.include_router(blobs.router(service.store, service.urls))
 
     @app.get("/healthz", tags=["service"])
     async def check_alive() -> Health:

@@ -12,13 +12,14 @@ from milepost_core.protocol.errors import NotFound
 from milepost_server import memory
 from milepost_server.api import routing
 from milepost_server.storage.folder import FolderStore
+from milepost_server.storage.own_urls import OwnUrls
 
 
 class _ObjectResponse(FileResponse):
     chunk_size = 1 << 20
 
 
-def router(store: FolderStore) -> APIRouter:
+def router(store: FolderStore, urls: OwnUrls) -> APIRouter:
     # These stand in for S3, and are no more part of the API than its URLs are.
     routes = APIRouter(prefix="/blobs", include_in_schema=False)
 
@@ -26,7 +27,7 @@ def router(store: FolderStore) -> APIRouter:
     async def put_object(
         request: Request, key: str, expires: int, size: int, checksum: str, signature: str
     ) -> Response:
-        store.verify(signature, "PUT", key, expires, size, checksum)
+        urls.verify(signature, "PUT", key, expires, size, checksum)
         if request.headers.get("content-length") != str(size):
             raise HTTPException(400, "the body is not of the length that was signed")
         with contextlib.closing(await run_in_threadpool(store.receive, key, size)) as incoming:
@@ -38,7 +39,7 @@ def router(store: FolderStore) -> APIRouter:
 
     @routes.get("/{key:path}")
     def get_object(key: str, expires: int, signature: str) -> Response:
-        store.verify(signature, "GET", key, expires)
+        urls.verify(signature, "GET", key, expires)
         if store.sizes([key]) == [None]:
             raise NotFound("the store has no such object")
         memory.claim(2 * _ObjectResponse.chunk_size)

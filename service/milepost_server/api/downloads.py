@@ -9,6 +9,7 @@ from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import PROJECT, RUN, answer, done
 from milepost_server.db.chunks import leases
+from milepost_server.usecases import recoding
 from milepost_server.usecases.chunks import StoredChunks
 
 router = routing.router("downloads")
@@ -38,7 +39,7 @@ def end_lease(caller: Caller, project: Name, lease: Id) -> Response:
 @router.post(PROJECT + "/chunks/urls", response_model=Locations)
 def locate_chunks(caller: Caller, project: Name, body: ChunkList) -> Response:
     """Signed URLs for chunks, and for the bases of those stored as differences."""
-    return answer(StoredChunks(caller.service, caller.project(project, "read")).sign(body.digests))
+    return answer(recoding.locate(caller.service, caller.project(project, "read"), body))
 
 
 @router.post(PROJECT + "/chunks/{digest}/inspection", response_model=Inspection)

@@ -29,8 +29,7 @@ from milepost_server.usecases.receiving import Body, check_size
 
 router = routing.router("files", streaming=True)
 
-# Each takes this much memory and several threads while it is encoded. The others wait, on disk.
-_ENCODING_BYTES = 150 << 20
+# Each takes much memory and several threads while it is encoded. The others wait, on disk.
 _ENCODING = anyio.CapacityLimiter(2)
 _QUERY = {"name", "step", "tag", "metrics", "metadata", "timestamp_secs", "filename", "attempt"}
 _PARTS = {"type": "object", "properties": {"file": {"type": "array", "items": BINARY_SCHEMA}}}
@@ -88,7 +87,7 @@ async def upload_files(
 
     def save() -> EntryDetail:
         memory.wait_longer(600)
-        memory.claim(min(_ENCODING_BYTES, 16 * memory.MIB + 30 * body.size))
+        memory.claim(min(saving.ENCODING_BYTES, 16 * memory.MIB + 30 * body.size))
         inputs, digest = body.finish()
         if caller.run_id is None:
             owner = caller.project(project, "write", create=True)

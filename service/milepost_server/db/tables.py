@@ -248,6 +248,7 @@ objects = _table(
     # Something let go of it, so collection should see whether anything still needs it.
     sa.Column("released_at", sa.Double, index=True),
     sa.Column("damaged_at", sa.Double, index=True),
+    sa.Column("format", sa.Integer, nullable=False, server_default="1"),
     sa.UniqueConstraint("project_id", "digest", "chosen"),
     sa.Index(None, "project_id", "base"),
 )

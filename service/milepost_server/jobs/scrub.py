@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass, field
 
 from milepost_core.format import journal
+from milepost_core.format.chunk import FORMATS
 from milepost_core.protocol.errors import IntegrityError
 from milepost_server.db.catalog import health, projects
 from milepost_server.db.catalog.projects import ProjectKey
@@ -25,6 +26,7 @@ class Scrubbed:
     # The keys of the objects, and each checkpoint as `project/run@version`.
     missing: list[str] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
+    too_new: list[str] = field(default_factory=list)
     checkpoints_hit: list[str] = field(default_factory=list)
     records_rewritten: int = 0
 
@@ -70,15 +72,18 @@ def _scrub_chunks(service: Service, project: ProjectKey, quick: bool, total: Scr
         doubtful = [
             row.digest
             for row, key in zip(rows, keys, strict=True)
-            if not quick or row.damaged_at or sizes[key] != row.size
+            if not quick or row.damaged_at or row.format not in FORMATS or sizes[key] != row.size
         ]
         in_parallel(chunks.inspect, doubtful, _DECODERS)
         # Read again, since one may have been collected or healed meanwhile.
         found = objects.locate(service.database, project, doubtful)
         for item in (found[digest] for digest in doubtful if digest in found):
             if item.base and not item.damaged and sizes.get(item.key, 0) is None:
-                objects.set_damaged(service.database, project, item, True)  # its base has gone too
+                objects.note_state(
+                    service.database, project, item, True, item.format
+                )  # its base has gone too
             elif not item.damaged or gaps.UNLISTED in item.key:
+                total.too_new += [] if item.damaged or item.is_usable else [item.key]
                 continue
             (total.missing if sizes.get(item.key, 0) is None else total.damaged).append(item.key)
         total.chunks_checked += len(rows)

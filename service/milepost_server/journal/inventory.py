@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from milepost_core.engine.buffers import Buffer
 from milepost_core.engine.reader import ChunkReader, ChunkSource
-from milepost_core.engine.workers import Buffer
-from milepost_core.format.chunk import HEADER_BYTES, Bytes, Header
-from milepost_core.protocol.errors import IntegrityError
+from milepost_core.engine.window import Attempt
+from milepost_core.format.chunk import HEADER_BYTES, Bytes, Header, UnknownFormat
+from milepost_core.protocol.errors import DeserializeError, IntegrityError
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import objects
 from milepost_server.db.journal import gaps
@@ -30,18 +31,21 @@ class _Found:
     size: int
     base: str | None = None
     damaged_at: float | None = None
+    format: int = 1
 
 
 def take(service: Service, project: ProjectKey) -> None:
     mine = gaps.every_object(service.database, project)
-    known = {(r.digest, r.suffix): _Found(r.digest, r.suffix, r.size, r.base, r.damaged_at) for r in mine}
+    known = {
+        (r.digest, r.suffix): _Found(r.digest, r.suffix, r.size, r.base, r.damaged_at, r.format) for r in mine
+    }
 
     def examine(item: _Found) -> _Found:
         if (before := known.get((item.digest, item.suffix))) and before.size == item.size:
             return before
         key = objects.key_of(project, item.digest, item.suffix)
         if header := _header_of(service, key, item.digest, item.size):
-            return dataclasses.replace(item, base=header.base)
+            return dataclasses.replace(item, base=header.base, format=header.version)
         return dataclasses.replace(item, damaged_at=time.time())
 
     listed = [
@@ -78,7 +82,7 @@ def _adopt(service: Service, project: ProjectKey) -> None:
 
 
 def chunks_named(service: Service, project: ProjectKey, manifest: str) -> set[str]:
-    with contextlib.suppress(IntegrityError):
+    with contextlib.suppress(IntegrityError, DeserializeError):
         listed = StoredChunks(service, project).manifest(manifest).chunks
         return {manifest, *(chunk.digest for chunk in listed)}
     return {manifest, gaps.UNLISTED}
@@ -87,10 +91,13 @@ def chunks_named(service: Service, project: ProjectKey, manifest: str) -> set[st
 def _header_of(service: Service, key: str, digest: str, size: int) -> Header | None:
     """None unless the object begins as one of that digest should."""
     head = service.store.get(key, min(size, HEADER_BYTES))
-    with contextlib.suppress(IntegrityError):
-        if (header := Header.parse(np.frombuffer(head or b"", np.uint8))).digest == digest:
-            return header
-    return None
+    try:
+        header = Header.parse(np.frombuffer(head or b"", np.uint8))
+    except UnknownFormat as error:
+        header = error.header
+    except IntegrityError:
+        return None
+    return header if header.digest == digest else None
 
 
 def _condemned(delete_after: float) -> dict[str, Any]:
@@ -114,12 +121,12 @@ class _Choice(ChunkSource):
             if len(candidates) > 1:
                 for candidate in candidates:
                     self._winners[digest] = candidate
-                    with contextlib.suppress(IntegrityError):
+                    with contextlib.suppress(IntegrityError, DeserializeError):
                         ChunkReader(self).read(digest)
                         break
         return self._winners
 
-    def fetch(self, digest: str, buffer: Buffer) -> Bytes:
+    def fetch(self, digest: str, buffer: Buffer, attempt: Attempt) -> Bytes:
         item = self._winners.get(digest)
         data = item and self._store.get(objects.key_of(self._project, digest, item.suffix))
         return np.frombuffer(data or b"", np.uint8)

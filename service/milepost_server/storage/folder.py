@@ -2,22 +2,20 @@
 
 import contextlib
 import heapq
-import hmac
-import math
 import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from urllib.parse import urlencode
 
 from zlib_ng import zlib_ng
 
 from milepost_core.files.local import flush
 from milepost_core.format import journal
-from milepost_core.protocol.errors import AuthError, ServiceUnavailable
+from milepost_core.protocol.errors import ServiceUnavailable
 from milepost_core.protocol.uploads import ChecksumKind
 from milepost_server.disk import Disk
+from milepost_server.storage.own_urls import OwnUrls
 
 _ABANDONED_SECS = 3600
 
@@ -34,8 +32,8 @@ class FolderStore:
     checksum: ChecksumKind = "crc32"
     keeps_versions = False
 
-    def __init__(self, root: Path, signing_key: str) -> None:
-        self._root, self._key = root, signing_key.encode()
+    def __init__(self, root: Path, urls: OwnUrls) -> None:
+        self._root, self._urls = root, urls
         self._staging = root / ".tmp"
         with _reaching():
             self._staging.mkdir(parents=True, exist_ok=True)
@@ -48,18 +46,10 @@ class FolderStore:
         self.receive(key).close()
 
     def sign_put(self, key: str, size: int, checksum: str, ttl_secs: int) -> tuple[str, dict[str, str]]:
-        return self._sign("PUT", key, ttl_secs, size=size, checksum=checksum), {}
+        return self._urls.sign("blobs", "PUT", key, ttl_secs, size=size, checksum=checksum), {}
 
     def sign_get(self, key: str, ttl_secs: int) -> str:
-        return self._sign("GET", key, ttl_secs)
-
-    def verify(self, signature: str, method: str, key: str, expires: int, *terms: object) -> None:
-        if not hmac.compare_digest(
-            signature.encode(), self._signature(method, key, expires, *terms).encode()
-        ):
-            raise AuthError("the URL's signature is wrong", "forbidden")
-        if expires < time.time():
-            raise AuthError("the URL has expired", "forbidden")
+        return self._urls.sign("blobs", "GET", key, ttl_secs)
 
     def path(self, key: str) -> Path:
         return self._root / key
@@ -127,15 +117,6 @@ class FolderStore:
         except FileNotFoundError:
             self._staging.stat()  # a volume that has gone is not an object that has gone
             return None
-
-    def _sign(self, method: str, key: str, ttl_secs: int, **terms: object) -> str:
-        expires = math.ceil(time.time() + ttl_secs)
-        signature = self._signature(method, key, expires, *terms.values())
-        # Relative, so that it holds behind any proxy or path prefix.
-        return f"blobs/{key}?{urlencode({'expires': expires, **terms, 'signature': signature})}"
-
-    def _signature(self, *terms: object) -> str:
-        return hmac.digest(self._key, repr(terms).encode(), "sha256").hex()
 
 
 class Incoming:

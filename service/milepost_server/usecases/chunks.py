@@ -1,18 +1,15 @@
 """The service's own reading of stored chunks."""
 
-import contextlib
-from collections.abc import Sequence
-
 import numpy as np
 
+from milepost_core.engine.buffers import Buffer
 from milepost_core.engine.codec import Codec
 from milepost_core.engine.reader import ChunkReader, ChunkSource
-from milepost_core.engine.workers import Buffer
-from milepost_core.format.chunk import Bytes, Header
+from milepost_core.engine.window import Attempt
+from milepost_core.format.chunk import Bytes, Header, UnknownFormat
 from milepost_core.format.manifest import Manifest
 from milepost_core.protocol.errors import IntegrityError
 from milepost_core.protocol.retry import repeating
-from milepost_core.protocol.uploads import Locations
 from milepost_server import memory
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import objects
@@ -29,7 +26,7 @@ class StoredChunks(ChunkSource):
     def __init__(self, service: Service, project: ProjectKey) -> None:
         self._service, self._project = service, project
 
-    def fetch(self, digest: str, buffer: Buffer) -> Bytes:
+    def fetch(self, digest: str, buffer: Buffer, attempt: Attempt) -> Bytes:
         return self._get(objects.locate(self._service.database, self._project, [digest]).get(digest))
 
     def distrust(self, digest: str) -> None:
@@ -39,11 +36,6 @@ class StoredChunks(ChunkSource):
         data = ChunkReader(self).read(digest).tobytes()
         memory.claim(_MANIFEST_GROWTH * Manifest.unpacked_size(data))
         return Manifest.unpack(data)
-
-    def sign(self, digests: Sequence[str]) -> Locations:
-        store, ttl_secs = self._service.store, self._service.settings.url_ttl_secs
-        found = objects.locate(self._service.database, self._project, digests)
-        return Locations({digest: store.sign_get(item.key, ttl_secs) for digest, item in found.items()})
 
     def inspect(self, digest: str) -> bool:
         """Decode a chunk and its base from the store, and record what that shows. True if it is sound.
@@ -70,17 +62,21 @@ class StoredChunks(ChunkSource):
     def _decode(
         self, digest: str, item: StoredObject, base: Bytes | None, buffer: Buffer | None = None
     ) -> Bytes | None:
-        def decode() -> Bytes:
+        def decode() -> tuple[Bytes, int]:
             header = Header.parse(data := self._get(item))
             if (header.digest, header.base) != (digest, item.base):
                 raise IntegrityError("the object holds another chunk")
-            return Codec().decode(data, (buffer or Buffer(0)).take(header.size), base)
+            return Codec().decode(data, (buffer or Buffer(0)).take(header.size), base), header.version
 
-        raw = None
-        with contextlib.suppress(IntegrityError):
-            raw = repeating(decode, IntegrityError)
-        if item.damaged != (raw is None):
-            objects.set_damaged(self._service.database, self._project, item, raw is None)
+        raw, version, damaged = None, item.format, False
+        try:
+            raw, version = repeating(decode, IntegrityError)
+        except UnknownFormat as error:
+            version = error.header.version
+        except IntegrityError:
+            damaged = True
+        if (item.damaged, item.format) != (damaged, version):
+            objects.note_state(self._service.database, self._project, item, damaged, version)
         return raw
 
     def _get(self, item: StoredObject | None) -> Bytes:

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from milepost_core.engine import diff, reader
+from milepost_core.engine import diff, loader, reader
+from milepost_core.engine.buffers import Scratch
 from milepost_core.engine.tensors import Write
 from milepost_core.format.boxes import Box
 from milepost_core.format.manifest import StoredTensor
@@ -17,7 +18,7 @@ from milepost_server.service import Service
 from milepost_server.usecases.chunks import StoredChunks
 
 # Two batches of tensors, and the buffers of the threads that read them.
-_MEASURING_BYTES = 200 << 20
+_MEASURING_BYTES, _READING_BYTES = 200 << 20, 64 << 20
 _FATES = ("added", "removed", "reshaped", "changed", "unchanged")
 
 
@@ -65,7 +66,9 @@ def _opened(service: Service, run: RunKey, version: int) -> Iterator[diff.Side]:
 
     def read(sinks: Mapping[tuple[int, Box], Write]) -> None:
         held.renew_if_due()
-        reader.read(manifest, reader.into_boxes(manifest, sinks), source, reader.ChunkCache(), lambda _: None)
+        loader.read(
+            manifest, loader.into_boxes(manifest, sinks), source, reader.ChunkCache(), Scratch(_READING_BYTES)
+        )
 
     with contextlib.closing(held):
         manifest = source.manifest(held.lease.manifest)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from milepost_core.format.chunk import FORMATS
 from milepost_core.protocol.catalog import Entry
 from milepost_core.protocol.errors import IntegrityError, RecorderError
 from milepost_core.protocol.uploads import Commit, Confirmed, NewObject, SignedPut, SignedPuts, Upload
@@ -28,7 +29,7 @@ def open_upload(service: Service, upload: UploadKey) -> Upload:
     if (entry := committed(service, upload)) is None:
         service.require_room(0)
         uploads.open_or_renew(service.database, upload, lease_secs)
-    return Upload(service.store.checksum, lease_secs, entry)
+    return Upload(service.store.checksum, lease_secs, entry, list(FORMATS))
 
 
 def sign(service: Service, upload: UploadKey, wanted: Sequence[NewObject]) -> SignedPuts:

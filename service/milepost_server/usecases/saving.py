@@ -1,21 +1,23 @@
 """Runs the save pipeline inside the service, with the store in place of a client's cache."""
 
 import contextlib
+import math
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from milepost_core.engine.buffers import Buffer, Pool, Scratch
 from milepost_core.engine.deltas import Baseline
 from milepost_core.engine.driver import MAX_BASELINES, OpenUpload, SaveDriver, SaveRequest
 from milepost_core.engine.reader import ChunkCache
 from milepost_core.engine.tensors import Snapshot, detail_of
-from milepost_core.engine.workers import Buffer
-from milepost_core.engine.writer import Encoded, Scratch
+from milepost_core.engine.window import Attempt
 from milepost_core.files.gathering import Input, gather
-from milepost_core.format.chunk import Bytes
+from milepost_core.format.chunk import FORMATS, Bytes
 from milepost_core.protocol.catalog import Entry, EntryDetail, Labels, Selector
 from milepost_core.protocol.errors import Conflict, DeserializeError, IntegrityError, NotFound, RecorderError
 from milepost_core.protocol.references import parse_checkpoint
-from milepost_core.protocol.uploads import Commit, NewObject, Offer, OfferReply
+from milepost_core.protocol.uploads import Commit, NewObject, Offer, OfferReply, SignedPut, SignedPuts
 from milepost_server.db.catalog import entries, runs
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import objects, uploads
@@ -24,6 +26,9 @@ from milepost_server.db.paging import batches
 from milepost_server.service import Service
 from milepost_server.usecases import ingest
 from milepost_server.usecases.chunks import StoredChunks
+
+# The memory of one save, and the pipeline's share of it. The store's client makes copies besides.
+ENCODING_BYTES, _PIPELINE_BYTES = 150 << 20, 100 << 20
 
 
 def save(
@@ -38,7 +43,7 @@ def save(
 class _PlainSave(SaveDriver):
     def __init__(self, service: Service, upload: UploadKey, request: SaveRequest) -> None:
         self._service, self._key, self._bases = service, upload, _Bases(service, upload.run)
-        super().__init__(request, self._bases, Scratch(), resumable=False)
+        super().__init__(request, self._bases, Pool(lambda: Scratch(_PIPELINE_BYTES)), resumable=False)
 
     def _open(self) -> OpenUpload:
         return _Upload(self._service, self._key)
@@ -48,50 +53,65 @@ class _PlainSave(SaveDriver):
 
 
 class _Upload:
+    formats: Collection[int] = FORMATS
+
     def __init__(self, service: Service, upload: UploadKey) -> None:
         self._service, self._upload = service, upload
         # The same request may be running beside this one, and have committed.
         self.entry = ingest.committed(service, upload)
-        self._renew_at = 0.0
+        self._renew_at, self._renewing = 0.0, threading.Lock()
 
-    def confirm(self) -> None:
-        """`put` has done it."""
+    def checksum(self, data: Bytes) -> str:
+        """Nothing is signed, and the store's client adds a checksum of its own."""
+        return ""
+
+    def offer(self, digests: Sequence[str], bases: Sequence[str]) -> OfferReply:
+        self._renew()
+        return uploads.offer(self._service.database, self._upload, Offer(list(digests), list(bases)))
+
+    def reserve(self, wanted: Sequence[NewObject]) -> SignedPuts:
+        self._renew()
+        service, project = self._service, self._upload.run.project
+        reserved, stored = uploads.reserve(
+            service.database, self._upload, wanted, service.settings.url_ttl_secs
+        )
+        puts = [
+            SignedPut(suffix, new.digest, objects.key_of(project, new.digest, suffix), {})
+            for new, suffix in reserved
+        ]
+        return SignedPuts(puts, [], stored)
+
+    def put(self, new: NewObject, place: SignedPut, data: Bytes, attempt: Attempt) -> str:
+        """No URL's expiry bounds this write, so a slow one may land after collection forgot its key."""
+        attempt.may_be_doubled = False  # the slower of two would take back what the faster wrote
+        self._renew()
+        self._service.store.put(place.url, data.tobytes())
+        with contextlib.suppress(Conflict):
+            if uploads.pending(self._service.database, self._upload, [place.id]):
+                return place.id
+        self._service.store.delete([place.url])
+        raise uploads.incomplete("the store took too long")
+
+    def confirm(self, ids: Sequence[str]) -> Sequence[str]:
+        uploads.confirm(self._service.database, self._upload, ids, self._service.settings.gc_grace_secs)
+        return []
 
     def commit(self, wanted: Commit) -> Entry:
         return ingest.commit(self._service, self._upload, wanted)
 
     def close(self, abort: bool) -> None:
+        with self._renewing:  # a thread that was left behind must not open it again
+            self._renew_at = math.inf
         if abort:
             with contextlib.suppress(RecorderError):
                 uploads.abort(self._service.database, self._upload, self._service.settings.gc_grace_secs)
 
-    def offer(self, digests: Sequence[str], bases: Sequence[str]) -> OfferReply:
-        database, lease_secs = self._service.database, self._service.settings.lease_secs
-        if time.monotonic() >= self._renew_at:
-            uploads.open_or_renew(database, self._upload, lease_secs)
-            self._renew_at = time.monotonic() + lease_secs / 4
-        return uploads.offer(database, self._upload, Offer(list(digests), list(bases)))
-
-    def put(self, encoded: Sequence[Encoded]) -> list[str]:
-        service, settings = self._service, self._service.settings
-        waiting = {item.digest: item for item in encoded}
-        wanted = [NewObject(item.digest, len(item.data), "", item.base) for item in encoded]
-        reserved, stored = uploads.reserve(service.database, self._upload, wanted, settings.url_ttl_secs)
-        keys = {}
-        for new, suffix in reserved:
-            keys[suffix] = objects.key_of(self._upload.run.project, new.digest, suffix)
-            service.store.put(keys[suffix], waiting.pop(new.digest).data.tobytes())
-        self._take_back_if_lapsed(keys)
-        uploads.confirm(service.database, self._upload, list(keys), settings.gc_grace_secs)
-        return list(waiting.keys() - stored)
-
-    def _take_back_if_lapsed(self, keys: dict[str, str]) -> None:
-        """No URL's expiry bounds these writes, so a slow one may land after collection forgot its key."""
-        with contextlib.suppress(Conflict):
-            if not keys or uploads.pending(self._service.database, self._upload, list(keys)):
-                return
-        self._service.store.delete(list(keys.values()))
-        raise uploads.incomplete("the store took too long")
+    def _renew(self) -> None:
+        with self._renewing:
+            if time.monotonic() >= self._renew_at:
+                lease_secs = self._service.settings.lease_secs
+                uploads.open_or_renew(self._service.database, self._upload, lease_secs)
+                self._renew_at = time.monotonic() + lease_secs / 4
 
 
 class _Bases(ChunkCache):

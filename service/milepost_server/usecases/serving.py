@@ -5,7 +5,8 @@ from collections.abc import Generator, Sequence
 import blake3
 
 from milepost_core.engine import reader
-from milepost_core.engine.workers import Buffer
+from milepost_core.engine.buffers import Buffer
+from milepost_core.engine.window import Attempt
 from milepost_core.files import layout
 from milepost_core.format.chunk import Bytes
 from milepost_core.protocol.catalog import Selector
@@ -27,10 +28,10 @@ _RETRY_SECS = 30
 class _StreamedChunks(StoredChunks):
     retry_secs = 0
 
-    def fetch(self, digest: str, buffer: Buffer) -> Bytes:
+    def fetch(self, digest: str, buffer: Buffer, attempt: Attempt) -> Bytes:
         def once() -> Bytes:
             try:
-                return StoredChunks.fetch(self, digest, buffer)
+                return StoredChunks.fetch(self, digest, buffer, attempt)
             except ServiceUnavailable as error:
                 raise Transient(str(error)) from error
 

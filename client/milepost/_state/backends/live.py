@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from milepost_core.format.chunk import Bytes
+
 
 class LiveArray(ABC):
     """An array in memory. `read` and `write` move its bytes, little-endian in C order, from any thread."""
@@ -35,6 +37,10 @@ class LiveArray(ABC):
 
     @abstractmethod
     def write(self, offset: int, data: memoryview) -> None: ...
+
+    def memory(self) -> Bytes | None:
+        """Its bytes, if they lie in the host's memory just as `write` takes them."""
+        return None
 
     def written(self) -> None:  # noqa: B027
         """Called once after the last write."""

@@ -9,6 +9,7 @@ from milepost._state.backends.live import LiveArray
 from milepost._state.nodes import Refusal
 from milepost._state.slabs import pieces
 from milepost_core.format import dtypes
+from milepost_core.format.chunk import Bytes
 from milepost_core.format.dtypes import dtype_of, layout_of, name_in_table
 from milepost_core.format.tree import Node
 
@@ -46,6 +47,10 @@ class NumpyArray(LiveArray):
         for _, span in pieces((self._bits.size,), self._bits.itemsize, offset, len(data)):
             swapped = np.frombuffer(data[span], f"u{self._swap}").byteswap()
             write_bits(self._bits, offset + span.start, swapped.view(np.uint8).data)
+
+    def memory(self) -> Bytes | None:
+        is_plain = not self._swap and self._bits.flags.c_contiguous
+        return self._bits.reshape(-1).view(np.uint8) if is_plain else None
 
 
 def read_bits(bits: NDArray[Any], offset: int, buffer: memoryview) -> None:

@@ -48,7 +48,7 @@ class Restore:
                 "Import the classes before loading, or pass a template as into=",
                 stacklevel=3,
             )
-        self.is_thread_bound = self._targets.is_thread_bound()
+        self.is_thread_bound, self.cuda_device = self._targets.is_thread_bound(), self._targets.cuda_device()
         sinks = self._targets.sinks().items()
         self.sinks = {index: write for (index, box), write in sinks if box is None}
         self.shard_sinks = {(index, box): write for (index, box), write in sinks if box is not None}

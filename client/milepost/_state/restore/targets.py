@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from milepost._state.backends.frameworks import FRAMEWORKS
 from milepost._state.backends.live import LiveArray, SplitArray
+from milepost._state.backends.torch.tensors import CudaTensor
 from milepost._state.casts import cast_writer
 from milepost._state.deferred import Deferred
 from milepost._state.nodes import malformed, well_formed, where
 from milepost.errors import DeserializeError
-from milepost_core.engine.tensors import Write
+from milepost_core.engine.chunking import TINY_BYTES
+from milepost_core.engine.tensors import FreshMemory, Write
 from milepost_core.format import dtypes
 from milepost_core.format.boxes import Box
 from milepost_core.format.dtypes import TensorInfo
@@ -36,6 +38,8 @@ class _Target:
     sources: dict[int, Stored]
     # Set if the array takes only this much of them.
     box: Box | None
+    # The load has made the array, and the user does not have it yet.
+    is_fresh: bool
 
 
 class Targets:
@@ -80,7 +84,7 @@ class Targets:
             array = self._shared.get(memory) if tie else None
             if array is None:
                 array = framework.allocate(stored.dtype, stored.shape, stored.detail, device)
-                self.fill(array, stored)
+                self.fill(array, stored, is_fresh=True)
             if not tie:
                 return framework.present(array, stored.detail)
             self._shared[memory] = array
@@ -89,7 +93,7 @@ class Targets:
                 self._presented[form] = framework.present(array, stored.detail)
             return self._presented[form]
 
-    def fill(self, array: LiveArray, stored: Stored) -> None:
+    def fill(self, array: LiveArray, stored: Stored, is_fresh: bool = False) -> None:
         """Plan to write a stored tensor into an array of its shape, casting if the dtypes differ."""
         if 0 in stored.shape:
             return
@@ -97,7 +101,7 @@ class Targets:
         if isinstance(array, SplitArray):
             parts = [(shard, Box(offset, shard.shape)) for offset, shard in array.shards]
         for part, box in parts:
-            target = self._targets.setdefault(part.identity, _Target(part, {}, box))
+            target = self._targets.setdefault(part.identity, _Target(part, {}, box, is_fresh))
             if self._strict or not target.sources:
                 target.sources.setdefault(stored.slot, stored)
 
@@ -118,10 +122,15 @@ class Targets:
 
     def sinks(self) -> dict[tuple[int, Box | None], Write]:
         writers: dict[tuple[int, Box | None], list[Write]] = {}
-        for index, write in self._blobs:
-            writers.setdefault((index, None), []).append(write)
+        for index, into_blob in self._blobs:
+            writers.setdefault((index, None), []).append(into_blob)
         for target in self._targets.values():
-            write = target.array.write
+            write: Write = target.array.write
+            is_large = (
+                target.is_fresh and TensorInfo(target.array.dtype, target.array.shape).nbytes >= TINY_BYTES
+            )
+            if is_large and (memory := target.array.memory()) is not None:
+                write = FreshMemory(memory, target.array)
             if len(target.sources) > 1:
                 self._arbiters.append((target, arbiter := _Arbiter(target.array)))
                 write = arbiter.write
@@ -137,6 +146,11 @@ class Targets:
 
     def is_thread_bound(self) -> bool:
         return any(target.array.is_thread_bound for target in self._targets.values())
+
+    def cuda_device(self) -> Any:
+        """One that the load writes to, or None."""
+        arrays = (target.array for target in self._targets.values())
+        return next((array.device for array in arrays if isinstance(array, CudaTensor)), None)
 
     def finish(self) -> None:
         for target in self._targets.values():

@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from milepost_core.format.chunk import FORMATS
 from milepost_server.db.catalog import projects
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.database import Database
@@ -21,6 +22,12 @@ class StoredObject:
     size: int
     base: str | None
     damaged: bool
+    format: int
+
+    @property
+    def is_usable(self) -> bool:
+        """An object in a later release's format is not damaged, but no new checkpoint may depend on it."""
+        return not self.damaged and self.format in FORMATS
 
 
 def key_of(project: ProjectKey, digest: str, suffix: str) -> str:
@@ -45,13 +52,13 @@ def every_chosen(database: Database, project: ProjectKey) -> Iterator[Sequence[A
 
 
 def can_be_base(found: dict[str, StoredObject], digest: str) -> bool:
-    return digest in found and not found[digest].damaged and found[digest].base is None
+    return digest in found and found[digest].is_usable and found[digest].base is None
 
 
 def is_readable(found: dict[str, StoredObject], digest: str) -> bool:
     """A damaged object counts as missing, and so does each difference from it."""
     item = found.get(digest)
-    return item is not None and not item.damaged and (item.base is None or can_be_base(found, item.base))
+    return item is not None and item.is_usable and (item.base is None or can_be_base(found, item.base))
 
 
 def serving_as_bases(sql: sa.Connection, project: ProjectKey, digests: Collection[str]) -> set[str]:
@@ -87,10 +94,12 @@ def condemn(sql: sa.Connection, project: ProjectKey, ids: Collection[int], grace
     release(sql, project, {row.base for row in condemned if row.base})
 
 
-def set_damaged(database: Database, project: ProjectKey, item: StoredObject, damaged: bool) -> None:
+def note_state(
+    database: Database, project: ProjectKey, item: StoredObject, damaged: bool, format: int
+) -> None:
     with database.locked(project.id) as sql:
         still_chosen = sa.update(objects).where(objects.c.id == item.id, objects.c.chosen.is_not(None))
-        sql.execute(still_chosen.values(damaged_at=time.time() if damaged else None))
+        sql.execute(still_chosen.values(damaged_at=time.time() if damaged else None, format=format))
 
 
 def damaged_entries(sql: sa.Connection, project: ProjectKey) -> set[int]:
@@ -115,7 +124,12 @@ def _chosen(sql: sa.Connection, project: ProjectKey, digests: set[str]) -> dict[
     rows: Iterable[Any] = sql.execute(_CHOSEN, {"project_id": project.id, "digests": list(digests)})
     return {
         row.digest: StoredObject(
-            row.id, key_of(project, row.digest, row.suffix), row.size, row.base, row.damaged_at is not None
+            row.id,
+            key_of(project, row.digest, row.suffix),
+            row.size,
+            row.base,
+            row.damaged_at is not None,
+            row.format,
         )
         for row in rows
     }

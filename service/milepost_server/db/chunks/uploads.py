@@ -138,7 +138,7 @@ def reserve(
         must_be_alone |= {new.base for new in wanted if new.base}
         earlier = _asked_before(sql, found.id, wanted) if reuse else {}
         reserved = [
-            (new, earlier.get((new.digest, new.size, new.base)) or secrets.token_hex(8))
+            (new, earlier.get((new.digest, new.size, new.base, new.format)) or secrets.token_hex(8))
             for new in wanted
             if not new.base or (objects.can_be_base(known, new.base) and new.digest not in must_be_alone)
         ]
@@ -149,7 +149,14 @@ def reserve(
             mine = sa.update(objects_table).filter_by(upload_id=found.id)
             sql.execute(mine.where(objects_table.c.suffix.in_(again)).values(writable_until=until))
         rows = [
-            {"digest": new.digest, "suffix": suffix, "size": new.size, "base": new.base, **shared}
+            {
+                "digest": new.digest,
+                "suffix": suffix,
+                "size": new.size,
+                "base": new.base,
+                "format": new.format,
+                **shared,
+            }
             for new, suffix in reserved
             if suffix not in again
         ]
@@ -215,9 +222,9 @@ def pin(sql: sa.Connection, found: Any, digests: Collection[str]) -> None:
 
 def _asked_before(
     sql: sa.Connection, upload_id: int, wanted: Sequence[NewObject]
-) -> dict[tuple[str, int, str | None], str]:
+) -> dict[tuple[str, int, str | None, int], str]:
     rows = sql.execute(_UNCONFIRMED, {"upload_id": upload_id, "digests": [new.digest for new in wanted]})
-    return {(row.digest, row.size, row.base): row.suffix for row in rows}
+    return {(row.digest, row.size, row.base, row.format): row.suffix for row in rows}
 
 
 def _pending(

@@ -80,7 +80,8 @@ def adopt(database: Database, project: ProjectKey, header: Header, suffix: str, 
         # A key that the table has is a condemned one, or one still on its way.
         unknown = sql.scalar(sa.select(_objects.id).filter_by(suffix=suffix, **own)) is None
         mine = sa.update(tables.objects).filter_by(suffix=_ABSENT, chosen=True, **own)
-        if unknown and sql.execute(mine.values(suffix=suffix, size=size, base=header.base)).rowcount:
+        found = mine.values(suffix=suffix, size=size, base=header.base, format=header.version)
+        if unknown and sql.execute(found).rowcount:
             mark_absent(sql, project, [header.base] if header.base else [])
             projects.charge(sql, project, size, refusing=False)
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from milepost_core.format.chunk import Bytes
+from milepost_core.engine.buffers import Buffer, Workbench
+from milepost_core.format.chunk import CHUNK_BYTES, Bytes
 
 _HUGE_PAGE_BYTES = 2 << 20
 _LIBC = ctypes.CDLL(None)
@@ -53,6 +54,15 @@ class Pinned:
                     torch.ones(1, device=device)
                 return
         weakref.finalize(self, _unpin, torch, self.memory, device, os.getpid()).atexit = False
+
+
+class PinnedWorkbench(Workbench):
+    """Its chunks are decoded into memory that the device can copy from directly."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+        self._pinned = Pinned(CHUNK_BYTES, device)
+        self.raw = Buffer(CHUNK_BYTES, self._pinned.memory)
 
 
 def _unpin(torch: Any, memory: Bytes, device: Any, owner: int) -> None:

@@ -22,6 +22,7 @@ from milepost._versions import require_version
 from milepost.errors import DeserializeError, InvalidRequest
 from milepost_core.engine.tensors import Read
 from milepost_core.format import dtypes
+from milepost_core.format.chunk import Bytes
 from milepost_core.format.tree import Node
 
 if TYPE_CHECKING:
@@ -86,7 +87,11 @@ class TorchTensor(LiveArray):
             target = self._device_bits()
             for box, span in pieces(tuple(target.shape), target.element_size(), offset, len(data)):
                 part = target[box.slices()]
-                part.copy_(torch.frombuffer(bytearray(data[span]), dtype=part.dtype).view(part.shape))
+                source = bytearray(data[span]) if data.readonly else data[span]
+                part.copy_(torch.frombuffer(source, dtype=part.dtype).view(part.shape))
+
+    def memory(self) -> Bytes | None:
+        return self._host_bits().view(np.uint8) if self._direct and self._strides is None else None
 
     def written(self) -> None:
         if not self._tensor.is_inference():

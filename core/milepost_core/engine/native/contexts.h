@@ -1,0 +1,71 @@
+/* Sorts a plane's bytes into one run for each context. Each run is then coded with a table of its own,
+ * which is several times faster than choosing a table for each byte. */
+#ifndef MILEPOST_CONTEXTS_H
+#define MILEPOST_CONTEXTS_H
+
+#include "isa.h"
+
+enum { CONTEXTS = 12 };
+
+INLINE void count_contexts(group_list groups, const uint8_t *contexts, size_t *lengths) {
+    memset(lengths, 0, CONTEXTS * sizeof *lengths);
+    for (size_t group = 0; group < groups.count;) {
+        uint8_t counts[CONTEXTS][LANES] = {{0}};
+        for (size_t left = UINT8_MAX; left && group < groups.count; left--, group++) {
+            const uint8_t *own = contexts + groups.starts[group];
+            UNROLLED for (uint8_t context = 0; context < CONTEXTS; context++)
+                for (size_t i = 0; i < LANES; i++) counts[context][i] = (uint8_t)(counts[context][i] + (own[i] == context));
+        }
+        for (size_t context = 0; context < CONTEXTS; context++)
+            for (size_t i = 0; i < LANES; i++) lengths[context] += counts[context][i];
+    }
+}
+
+#ifdef __x86_64__
+AVX512 static void sort_avx512(group_list groups, const uint8_t *contexts, uint8_t *const *runs, int back) {
+    /* Half of the contexts at a time, so that their places stay in registers. */
+    for (char first = 0; first < CONTEXTS; first += CONTEXTS / 2) {
+        uint8_t *next[CONTEXTS / 2];
+        UNROLLED for (int i = 0; i < CONTEXTS / 2; i++) next[i] = runs[first + i];
+        for (size_t group = 0; group < groups.count; group++) {
+            uint8_t *bytes = groups.bytes + groups.starts[group];
+            __m512i own = _mm512_loadu_si512(contexts + groups.starts[group]), values = _mm512_loadu_si512(bytes);
+            UNROLLED for (int i = 0; i < CONTEXTS / 2; i++) {
+                __mmask64 members = _mm512_cmpeq_epi8_mask(own, _mm512_set1_epi8((char)(first + i)));
+                if (back)
+                    values = _mm512_mask_expand_epi8(values, members, _mm512_loadu_si512(next[i]));
+                else
+                    _mm512_storeu_si512(next[i], _mm512_mask_compress_epi8(values, members, values));
+                next[i] += __builtin_popcountll(members);
+            }
+            if (back) _mm512_storeu_si512(bytes, values);
+        }
+    }
+}
+#endif
+
+/* Moves the groups' bytes to the runs, or `back`. It may touch LANES bytes behind each run. */
+INLINE void sort_by_context(int isa, group_list groups, const uint8_t *contexts, uint8_t *const *runs, int back) {
+#ifdef __x86_64__
+    if (isa == MP_AVX512) {
+        sort_avx512(groups, contexts, runs, back);
+        return;
+    }
+#endif
+    (void)isa;
+    uint8_t *next[CONTEXTS];
+    memcpy(next, runs, sizeof next);
+    for (size_t group = 0; group < groups.count; group++) {
+        uint8_t *bytes = groups.bytes + groups.starts[group];
+        const uint8_t *own = contexts + groups.starts[group];
+        UNROLLED for (size_t i = 0; i < LANES; i++) {
+            uint8_t *at = next[own[i]]++;
+            if (back)
+                bytes[i] = *at;
+            else
+                *at = bytes[i];
+        }
+    }
+}
+
+#endif
