@@ -32,7 +32,7 @@ typedef struct {
     ((width) == 2 ? name##_16(__VA_ARGS__) : (width) == 4 ? name##_32(__VA_ARGS__) : name##_64(__VA_ARGS__))
 
 typedef struct {
-    uint8_t contexts[STRIDE], planes[8 * STRIDE];
+    uint8_t exponents[STRIDE], planes[8 * STRIDE];
     plane_scratch plane;
     uint16_t columns[MAX_COLUMNS], tops[MAX_COLUMNS];
     int32_t sums[MAX_COLUMNS];
@@ -59,16 +59,9 @@ INLINE uint8_t lowest_context(const uint8_t *bytes, size_t count) {
     return (uint8_t)(top - (CONTEXTS - 1));
 }
 
-INLINE void to_contexts(const uint8_t *bytes, size_t count, uint8_t lowest, uint8_t *contexts) {
-    for (size_t i = 0; i < count; i++) {
-        uint8_t above = (uint8_t)((bytes[i] > lowest ? bytes[i] : lowest) - lowest);
-        contexts[i] = above < CONTEXTS - 1 ? above : CONTEXTS - 1;
-    }
-}
-
 /* Below a byte of a change that is not zero, the rest is noise whatever the base's exponent. */
-INLINE void forget_contexts(const uint8_t *restrict plane, size_t count, uint8_t *restrict contexts) {
-    for (size_t i = 0; i < count; i++) contexts[i] = plane[i] ? 0 : contexts[i];
+INLINE void forget_contexts(const uint8_t *restrict plane, size_t count, uint8_t *restrict exponents) {
+    for (size_t i = 0; i < count; i++) exponents[i] = plane[i] ? 0 : exponents[i];
 }
 
 /* The top 16 bits of some elements, left in `s->tops`. Returns their mean. */
@@ -135,28 +128,24 @@ INLINE uint8_t *split_alone(const mp_chunk *block, scratch *s, uint8_t *out) {
 INLINE uint8_t *write_block(int isa, const mp_chunk *block, scratch *s, uint8_t *out) {
     size_t width = block->width, count = block->size / width, groups = groups_for(count);
     size_t padded = groups * LANES;
-    const uint8_t *guide = block->base ? s->contexts : s->planes + (width - 1) * STRIDE;
+    const uint8_t *source = block->base ? s->exponents : s->planes + (width - 1) * STRIDE;
     if (block->base) {
         uint8_t shift = *out++ = (uint8_t)(block->mantissa_bits % (8 * width));
         for (size_t at = 0; at < count; at += TILE) {
             const uint8_t *base = block->base + at * width;
             BY_WIDTH(width, split_difference, block->raw + at * width, base, least(TILE, count - at), s->planes + at);
-            BY_WIDTH(width, exponents, base, least(TILE, count - at), shift, s->contexts + at);
+            BY_WIDTH(width, exponents, base, least(TILE, count - at), shift, s->exponents + at);
         }
     } else {
         out = split_alone(block, s, out);
     }
-    memset(s->contexts + count, 0, padded - count);
+    memset(s->exponents + count, 0, padded - count);
     for (size_t k = 0; k < width; k++) memset(s->planes + k * STRIDE + count, 0, padded - count);
-    uint8_t lowest = *out++ = lowest_context(guide, count);
-    if (block->base)
-        to_contexts(s->contexts, padded, lowest, s->contexts);
-    else
-        to_contexts(guide, padded, lowest, s->contexts);
+    uint8_t lowest = *out++ = lowest_context(source, count);
     for (size_t k = width; k--;) {
         uint8_t *plane = s->planes + k * STRIDE;
-        out = write_plane(isa, plane, plane == guide ? NULL : s->contexts, groups, &s->plane, out);
-        if (block->base && k) forget_contexts(plane, padded, s->contexts);
+        out = write_plane(isa, plane, (guide){plane == source ? NULL : source, lowest}, groups, &s->plane, out);
+        if (block->base && k) forget_contexts(plane, padded, s->exponents);
     }
     return out;
 }
@@ -166,13 +155,12 @@ INLINE int read_difference(int isa, const mp_chunk *block, cursor *input, scratc
     uint8_t shift, lowest;
     plane_set planes = {{0}};
     if (!read_into(input, &shift, 1) || !read_into(input, &lowest, 1) || shift >= 8 * width) return 0;
-    BY_WIDTH(width, exponents, block->base, count, shift, s->contexts);
-    memset(s->contexts + count, 0, groups * LANES - count);
-    to_contexts(s->contexts, groups * LANES, lowest, s->contexts);
+    BY_WIDTH(width, exponents, block->base, count, shift, s->exponents);
+    memset(s->exponents + count, 0, groups * LANES - count);
     for (size_t k = width; k--;) {
-        planes.of[k] = read_plane(isa, input, s->planes + k * STRIDE, s->contexts, groups, &s->plane);
+        planes.of[k] = read_plane(isa, input, s->planes + k * STRIDE, (guide){s->exponents, lowest}, groups, &s->plane);
         if (!planes.of[k]) return 0;
-        if (k) forget_contexts(planes.of[k], groups * LANES, s->contexts);
+        if (k) forget_contexts(planes.of[k], groups * LANES, s->exponents);
     }
     BY_WIDTH(width, join_difference, planes, block->base, count, block->raw);
     return 1;
@@ -191,10 +179,8 @@ INLINE int read_alone(int isa, const mp_chunk *block, cursor *input, scratch *s)
     }
     if (!read_into(input, &lowest, 1)) return 0;
     for (size_t k = width; k--;) {
-        const uint8_t *contexts = k == width - 1 ? NULL : s->contexts;
-        planes.of[k] = read_plane(isa, input, s->planes + k * STRIDE, contexts, groups, &s->plane);
+        planes.of[k] = read_plane(isa, input, s->planes + k * STRIDE, (guide){planes.of[width - 1], lowest}, groups, &s->plane);
         if (!planes.of[k]) return 0;
-        if (!contexts) to_contexts(planes.of[k], groups * LANES, lowest, s->contexts);
     }
     if (!columns) BY_WIDTH(width, join, planes, 0, count, 0, NULL, block->raw);
     for (size_t at = 0, length; columns && at < count; at += length, phase = 0, rows += 2) {

@@ -48,7 +48,9 @@ INLINE void list_groups(const uint64_t *map, size_t all, group_list *groups) {
 /* Writes the first byte and, if enough groups are zero to be worth it, the map. */
 INLINE uint8_t *write_map(size_t all, group_list *groups, uint64_t *map, uint8_t *out) {
     size_t words = (all + 63) / 64, zeros = 0;
-    for (size_t word = 0, group = 0; word < words; word++) {
+    int has_some = 0; /* A first look spares most planes a whole pass. */
+    for (size_t group = 0; group < all && !has_some; group += all / 512 | 1) has_some = is_zero(groups->bytes + group * LANES);
+    for (size_t word = 0, group = 0; has_some && word < words; word++) {
         uint64_t bits = 0;
         for (size_t bit = 0; bit < 64 && group < all; bit++, group++) {
             uint64_t is_needed = !is_zero(groups->bytes + group * LANES);
@@ -89,11 +91,13 @@ INLINE int read_map(cursor *input, size_t all, group_list *groups, uint64_t *map
 }
 
 /* Counts about `size` of the groups' bytes, for each context if there are any. Returns how many each stands for. */
-INLINE float sample(group_list groups, const uint8_t *contexts, size_t size, uint32_t counts[][SYMBOLS]) {
+INLINE float sample(group_list groups, guide by, size_t size, uint32_t counts[][SYMBOLS]) {
     size_t step = groups.count / (size / LANES) | 1, seen = 0;
-    for (size_t group = 0; group < groups.count; group += step, seen++)
-        for (size_t at = groups.starts[group], i = 0; i < LANES; i++)
-            counts[contexts ? contexts[at + i] : 0][groups.bytes[at + i]]++;
+    for (size_t group = 0; group < groups.count; group += step, seen++) {
+        uint8_t own[LANES] = {0};
+        if (by.bytes) contexts_of_group(by, groups.starts[group], own);
+        for (size_t at = groups.starts[group], i = 0; i < LANES; i++) counts[own[i]][groups.bytes[at + i]]++;
+    }
     return (float)groups.count / (float)seen;
 }
 
@@ -103,7 +107,12 @@ INLINE int is_worth_coding(group_list groups, float bits) { return bits < 7.75f 
 /* A sample gives the shares well enough, but every symbol that occurs needs a slot.
  * Only groups with a symbol outside the run of common ones are searched for those that the sample lacks. */
 INLINE void count_the_rare(group_list groups, uint32_t *counts) {
-    size_t first = (size_t)(largest(counts) - counts), last = first;
+    size_t first = (size_t)(largest(counts) - counts), last = first, unseen = 0;
+    for (size_t i = 0; i < SYMBOLS; i++) unseen += !counts[i];
+    if (unseen <= SYMBOLS / 8) { /* A slot for each costs less than the search. */
+        for (size_t i = 0; i < SYMBOLS; i++) counts[i] += !counts[i];
+        return;
+    }
     while (first && counts[first - 1]) first--;
     while (last < SYMBOLS - 1 && counts[last + 1]) last++;
     uint8_t occurs[SYMBOLS] = {0}, start = (uint8_t)first, span = (uint8_t)(last - first);
@@ -121,7 +130,7 @@ INLINE void count_the_rare(group_list groups, uint32_t *counts) {
 INLINE uint8_t *write_groups(int isa, group_list groups, uint8_t *mode, plane_scratch *s, uint8_t *out) {
     uint32_t counts[1][SYMBOLS] = {{0}};
     if (!groups.count) return out;
-    float scale = sample(groups, NULL, SAMPLE, counts);
+    float scale = sample(groups, (guide){0}, SAMPLE, counts);
     if (is_worth_coding(groups, cost_of(counts[0], scale) + 8 * STATE_BYTES)) {
         uint8_t table[3 * SYMBOLS];
         count_the_rare(groups, counts[0]);
@@ -136,6 +145,7 @@ INLINE uint8_t *write_groups(int isa, group_list groups, uint8_t *mode, plane_sc
             return put(put(out, &words, 4), first, 2 * words);
         }
     }
+    if (!(*mode & HAS_MAP)) return put(out, groups.bytes, groups.count * LANES);
     for (size_t group = 0; group < groups.count; group++) out = put(out, groups.bytes + groups.starts[group], LANES);
     return out;
 }
@@ -162,9 +172,9 @@ INLINE int read_groups(int isa, cursor *input, group_list groups, int mode, plan
     return 1;
 }
 
-INLINE int sorting_pays(group_list groups, const uint8_t *contexts) {
+INLINE int sorting_pays(group_list groups, guide by) {
     uint32_t counts[CONTEXTS][SYMBOLS] = {{0}}, merged[SYMBOLS] = {0};
-    float scale = sample(groups, contexts, SAMPLE, counts), apart = 0;
+    float scale = sample(groups, by, SAMPLE, counts), apart = 0;
     for (size_t context = 0; context < CONTEXTS; context++) {
         float bits = cost_of(counts[context], scale);
         apart += bits + (bits < 8 * STATE_BYTES ? bits : 8 * STATE_BYTES);
@@ -174,24 +184,24 @@ INLINE int sorting_pays(group_list groups, const uint8_t *contexts) {
 }
 
 /* Gives each context's run its place, with room behind it for sorting to overshoot. */
-INLINE void place_runs(group_list groups, const uint8_t *contexts, plane_scratch *s, uint8_t **runs, size_t *lengths) {
-    count_contexts(groups, contexts, lengths);
+INLINE void place_runs(group_list groups, guide by, plane_scratch *s, uint8_t **runs, size_t *lengths) {
+    count_contexts(groups, by, lengths);
     for (size_t context = 0, at = 0; context < CONTEXTS; context++) {
         runs[context] = s->runs + at;
         at += (groups_for(lengths[context]) + 1) * LANES;
     }
 }
 
-/* The plane has `all` groups, and so have its contexts, unless they are NULL. */
-INLINE uint8_t *write_plane(int isa, uint8_t *plane, const uint8_t *contexts, size_t all, plane_scratch *s, uint8_t *out) {
+/* The plane has `all` groups, and so has its guide. */
+INLINE uint8_t *write_plane(int isa, uint8_t *plane, guide by, size_t all, plane_scratch *s, uint8_t *out) {
     group_list groups = {plane, s->starts, 0};
     uint8_t *mode = out, *runs[CONTEXTS];
     size_t lengths[CONTEXTS];
     out = write_map(all, &groups, s->map, out);
-    if (!contexts || !groups.count || !sorting_pays(groups, contexts)) return write_groups(isa, groups, mode, s, out);
+    if (!by.bytes || !groups.count || !sorting_pays(groups, by)) return write_groups(isa, groups, mode, s, out);
     *mode |= SORTED;
-    place_runs(groups, contexts, s, runs, lengths);
-    sort_by_context(isa, groups, contexts, runs, 0);
+    place_runs(groups, by, s, runs, lengths);
+    sort_by_context(isa, groups, by, runs, 0);
     for (size_t context = 0; context < CONTEXTS; context++) {
         group_list run = {runs[context], s->run_starts, 0};
         memset(run.bytes + lengths[context], 0, LANES);
@@ -203,20 +213,20 @@ INLINE uint8_t *write_plane(int isa, uint8_t *plane, const uint8_t *contexts, si
 }
 
 /* Returns the plane, which is in `plane` or in the input itself, or NULL. */
-INLINE const uint8_t *read_plane(int isa, cursor *input, uint8_t *plane, const uint8_t *contexts, size_t all, plane_scratch *s) {
+INLINE const uint8_t *read_plane(int isa, cursor *input, uint8_t *plane, guide by, size_t all, plane_scratch *s) {
     group_list groups = {plane, s->starts, 0};
     uint8_t *runs[CONTEXTS];
     size_t lengths[CONTEXTS];
     int mode = read_map(input, all, &groups, s->map);
     if (mode == RAW) return take(input, all * LANES);
-    if (!contexts || mode % HAS_MAP != SORTED) return read_groups(isa, input, groups, mode, s) ? plane : NULL;
-    place_runs(groups, contexts, s, runs, lengths);
+    if (!by.bytes || mode % HAS_MAP != SORTED) return read_groups(isa, input, groups, mode, s) ? plane : NULL;
+    place_runs(groups, by, s, runs, lengths);
     for (size_t context = 0; context < CONTEXTS; context++) {
         group_list run = {runs[context], s->run_starts, 0};
         mode = read_map(input, groups_for(lengths[context]), &run, s->map);
         if (!read_groups(isa, input, run, mode, s)) return NULL;
     }
-    sort_by_context(isa, groups, contexts, runs, 1);
+    sort_by_context(isa, groups, by, runs, 1);
     return plane;
 }
 

@@ -45,8 +45,12 @@ AVX512 INLINE __m512i push_16(__m512i state, __m512i entry, uint16_t **words) {
     __m512i frequency = _mm512_and_si512(entry, _mm512_set1_epi32(0xFFFF));
     __mmask16 full = _mm512_cmpge_epi32_mask(_mm512_srli_epi32(state, FULL_BIT), frequency);
     int count = __builtin_popcount(full);
-    __m256i packed = _mm512_cvtepi32_epi16(_mm512_maskz_compress_epi32(full, state));
-    _mm256_mask_storeu_epi16(*words -= count, (__mmask16)((1u << count) - 1), packed);
+    /* From place `count` on, these move the low halves of the first `count` lanes to the end of 16 words. */
+    static const uint16_t to_the_end[32] = {[16] = 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    __m512i order = _mm512_castsi256_si512(_mm256_loadu_si256((const __m256i *)(to_the_end + count)));
+    __m512i packed = _mm512_permutexvar_epi16(order, _mm512_mask_compress_epi32(state, full, state));
+    _mm256_storeu_si256((__m256i *)(*words - 16), _mm512_castsi512_si256(packed));
+    *words -= count;
     state = _mm512_mask_srli_epi32(state, full, state, 16);
 
     __m512 inverse = _mm512_div_ps(_mm512_set1_ps(NEARLY_ONE), _mm512_cvtepi32_ps(frequency));
