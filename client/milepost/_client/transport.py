@@ -96,7 +96,7 @@ class Transport:
                 return self.http.send(method, url, headers, next(timeouts), body, into, moved)
             except Transient as error:
                 attempt.has_failed = True
-                attempt.met_busy_store |= error.is_busy
+                attempt.met_busy_store |= error.is_busy or error.timed_out
                 raise
 
         return retrying(once, self.retry_secs)

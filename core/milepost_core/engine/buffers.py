@@ -70,7 +70,7 @@ class Scratch:
 
     def __init__(self, budget_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
         # The rest is for threads, connections, and requests that are sent a second time.
-        self._total = budget_bytes - budget_bytes // 8
+        self._total = budget_bytes - budget_bytes // 5
         self.workbenches = Pool(Workbench)
         self._idle: list[Buffer] = []
         self._room = self._taken = 0

@@ -123,7 +123,7 @@ class Sender:
         # One task more than threads, so that a thread never waits for this one to hand it the next.
         self._coding, self._coding_tasks = crew.lane(threads), threads + 1
         self._calls, self._window = crew.lane(_CALLS_AT_ONCE, awaited=False), Window(crew)
-        self._confirming = crew.lane(1, awaited=False)
+        self._confirming = crew.lane(2, awaited=False)
         self._to_code: deque[_Job] = deque()
         self._to_offer, self._to_sign, self._to_confirm = (
             _Batch[_Job](),
@@ -132,7 +132,7 @@ class Sender:
         )
         self._unplaced: set[_Job] = set()
         self._first_of: dict[str, _Job] = {}
-        self._expects_stored = self._has_signed = False
+        self._expects_stored = False
         self._signing = 0
         # A running mean of the memory that an encoded chunk takes.
         self._usual_bytes: float = SLOT_BYTES
@@ -217,14 +217,12 @@ class Sender:
             if is_full or is_stuck or offers.has_waited(_LINGER_SECS):
                 self._offer(offers.take())
         if signs.items and self._calls.busy < _CALLS_AT_ONCE:
-            is_wanted = (
-                signs.has_waited(_LINGER_SECS if self._has_signed else _TICK_SECS)
-                and not self._window.waiting
-            )
+            is_idle = not (self._window or self._signing)
+            is_wanted = signs.has_waited(_TICK_SECS if is_idle else _LINGER_SECS) and not self._window.waiting
             if 2 * len(signs.items) >= self._ahead or is_stuck or is_wanted:
                 self._sign(signs.take())
-        if confirms.items and not self._confirming.busy:
-            # Near the end, the last call should have little left to check.
+        if confirms.items and self._confirming.busy <= self._is_sent:
+            # The last call waits for no other, and should have little left to check.
             is_full = len(confirms.items) >= (_BATCH if self._unplaced else _BATCH // 4)
             if is_full or self._is_sent or confirms.has_waited(_CONFIRM_SECS):
                 sent = dict(confirms.take())
@@ -267,7 +265,7 @@ class Sender:
                     self._again(job, "the service signs no URL for them")
 
         objects = [job.encoded[0] for job in jobs if job.encoded]
-        self._signing, self._has_signed = self._signing + len(jobs), True
+        self._signing += len(jobs)
         self._calls.submit(lambda: self._sink.reserve(objects), signed)
 
     def _send(self, job: _Job, place: SignedPut) -> None:

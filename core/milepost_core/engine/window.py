@@ -14,6 +14,8 @@ _FEWEST_REQUESTS = 2
 # The store is keeping up while a request's speed stays above the first share of the best seen so far.
 _KEEPS_UP, _IS_CROWDED = 0.7, 0.5
 _RECENT = 8
+# If no request has ended after this long, the store is far away, and the window widens without waiting.
+_FAR_SECS = 0.25
 # A straggler has taken this many times as long as its like, and at least this many seconds.
 _STRAGGLER_TIMES, _STRAGGLER_SECS = 3, 2
 _MOST_STRAGGLERS = 2
@@ -34,6 +36,10 @@ class Attempt:
         # The sender sets these: a try has failed, and the store has asked for fewer requests.
         self.has_failed = self.met_busy_store = False
         self.may_be_doubled = True
+
+    @property
+    def secs(self) -> float:
+        return time.monotonic() - self.began
 
     def check(self) -> None:
         """For the sender to call before each try, and as the bytes move."""
@@ -80,6 +86,8 @@ class Window:
         doubled = sum(len(request.attempts) > 1 for request in self._flying)
         for request in self._flying:
             self._heed(request)
+            if not (self._recent or self._has_backed_off) and request.attempts[0].secs > _FAR_SECS:
+                self.limit = 2 * USUAL_REQUESTS
             if doubled < _MOST_STRAGGLERS and self._spare_attempts >= 1 and self._straggles(request):
                 doubled, self._spare_attempts = doubled + 1, self._spare_attempts - 1
                 self._start(request)
@@ -93,7 +101,7 @@ class Window:
 
         def send() -> tuple[Any, Exception | None, float]:
             try:
-                return request.send(attempt), None, time.monotonic() - attempt.began
+                return request.send(attempt), None, attempt.secs
             except Exception as error:
                 return None, error, 0
 
@@ -135,7 +143,7 @@ class Window:
 
     def _straggles(self, request: _Request) -> bool:
         first = request.attempts[0]
-        secs = time.monotonic() - first.began
+        secs = first.secs
         is_alone = len(request.attempts) == 1 and first.may_be_doubled and not first.has_failed
         if secs < _STRAGGLER_SECS or not is_alone or not self._recent:
             return False

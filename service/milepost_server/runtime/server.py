@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import multiprocessing
 import os
@@ -80,7 +81,9 @@ def _application(service: Service, admin_token: str) -> Observed:
     if service.pairing.problem:
         _log.error("answering 503, and deleting nothing: %s", service.pairing.problem)
     background.start(service)
-    return Observed(create_app(service, admin_token), Budget(service.settings.memory_bytes))
+    app = create_app(service, admin_token)
+    gc.freeze()  # or each full collection would go through all that the imports made
+    return Observed(app, Budget(service.settings.memory_bytes))
 
 
 def _worker(settings: Settings, admin_token: str) -> Observed:
