@@ -23,9 +23,11 @@ SLOW = (
     "tests/format/test_sanitizers.py",
     "tests/frozen/test_old_client.py",
     "tests/packaging/test_install.py",
+    "tests/service/test_bad_stores.py",
     "tests/service/test_schemathesis.py",
     "tests/storage/test_races.py",
     "tests/storage/test_state_machine.py",
+    "tests/telemetry/test_long_runs.py",
     "tests/test_main_job.py",
 )
 # These go first, so that the workers end together.

@@ -8,16 +8,18 @@ import pytest
 from milepost import RemoteCheckpointRecorder
 from milepost._save import staging
 from milepost._save.task import SaveTask
+from milepost_core.engine import workers
 
 
 def test_a_worker_left_by_an_interrupted_copy_cannot_touch_the_next_save(proxy, open_run, monkeypatch):
     recorder, copy = RemoteCheckpointRecorder(open_run()), staging._copy
     started, go_on, done = threading.Event(), threading.Event(), threading.Event()
 
-    def slow_or_interrupted(task):
-        if threading.current_thread() is threading.main_thread():
-            assert started.wait(30)
-            raise KeyboardInterrupt
+    def interrupt(*_):
+        assert started.wait(30)
+        raise KeyboardInterrupt
+
+    def slow(task):
         started.set()
         go_on.wait(30)
         copy(task)
@@ -25,7 +27,9 @@ def test_a_worker_left_by_an_interrupted_copy_cannot_touch_the_next_save(proxy, 
 
     monkeypatch.setattr(staging, "_TASK_BYTES", 400_000)
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(staging, "_copy", slow_or_interrupted)
+        patched.setattr(staging, "_copy", slow)
+        patched.setattr(workers, "cores", lambda: 2)
+        patched.setattr(workers.Crew, "wait", interrupt)
         recorder.record_async(np.full(100_000, 1))
 
     _, release = proxy.stall(lambda exchange: "/uploads/" in exchange.path, times=1)

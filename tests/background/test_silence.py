@@ -98,12 +98,14 @@ def test_a_blocking_save_of_a_stopping_job_outlives_its_error_in_the_spool(proxy
     assert set(recorder.load(step=3).flat) == {7}
 
 
-def test_a_put_that_is_reset_late_is_retried_by_itself(proxy, open_run, caplog):
+def test_a_put_that_is_reset_late_is_retried_by_itself(proxy, open_run, caplog, monkeypatch):
+    monkeypatch.setattr("milepost_core.engine.window._STRAGGLER_SECS", 60)
     recorder = RemoteCheckpointRecorder(open_run())
     hits = proxy.fault(lambda exchange: exchange.is_chunk, lambda *_: time.sleep(2.2), times=1)
     recorder.record_async(NOISE).result(30)
-    assert [each.path for each in proxy.chunks("PUT")[:2]] == [hits[0].path] * 2
-    assert (sum(each.path.endswith("/offers") for each in proxy.exchanges), caplog.text) == (2, "")
+    paths = [each.path for each in proxy.chunks("PUT")]
+    assert (paths.count(hits[0].path), len(paths) - len(set(paths))) == (2, 1)
+    assert (sum(each.path.endswith("/urls") for each in proxy.exchanges), caplog.text) == (2, "")
 
 
 def test_a_resume_waits_for_another_process_while_that_gets_on_with_its_spool(proxy, open_run, monkeypatch):

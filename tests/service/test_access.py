@@ -17,7 +17,7 @@ PUBLIC = {
     *("openapi", "get_docs"),
     *("get_page", "get_asset", "get_session", "end_session"),
 }
-SIGNED = {"put_object", "get_object"}
+SIGNED = {"put_object", "get_object", "get_recoded"}
 OF_NO_PROJECT = {"list_projects", "summarize_projects", "issue_ticket", "start_session"}
 # Beside every GET, what a read token may do: it must be able to load.
 READS = {"take_lease", "renew_lease", "end_lease", "locate_chunks", "inspect_chunk", *OF_NO_PROJECT}

@@ -91,7 +91,7 @@ def test_an_abandoned_upload_is_cleared_once_its_lease_expires(collector, new_pr
         with pytest.raises(ServiceUnavailable):
             recorder.record(weights(seed))
     collector.collect()
-    assert (recorder.entries(), len(collector.objects())) == ([], 3)
+    assert (recorder.entries(), len(collector.objects())) == ([], 4)
     collector.expire_leases()
     collector.assert_nothing_is_left()
 
