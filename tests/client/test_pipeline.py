@@ -1,9 +1,11 @@
 """How many requests a transfer keeps in flight, and what it does when the store is slow or busy."""
 
 import contextlib
+import gc
 import os
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from milepost import InvalidRequest, RemoteCheckpointRecorder
 from milepost_core.engine import chunking, window, workers
 from milepost_core.engine.window import Window
 from tests.rig.proxy import Reply
+from tests.rig.waiting import eventually
 
 
 def noise(count, size=300_000, seed=0):
@@ -132,6 +135,21 @@ def test_the_budget_bounds_the_bytes_in_flight(proxy, open_run, monkeypatch):
     recorder.record(state)
     assert_loads(recorder, state)
     assert 1 < max(crowd.seen) <= 6
+
+
+def test_a_transfer_leaves_no_memory_to_the_collector_of_cycles(service, open_run, ungrouped, request):
+    recorder, state = RemoteCheckpointRecorder(open_run()), noise(40)
+    recorder.record(state)
+    assert_loads(recorder, state)
+    gc.disable()
+    tracemalloc.start()
+    request.addfinalizer(gc.enable)
+    request.addfinalizer(tracemalloc.stop)
+    state = noise(40, seed=1)
+    recorder.record(state)
+    assert_loads(recorder, state)
+    del state
+    eventually(lambda: tracemalloc.get_traced_memory()[0] < 3 << 20)
 
 
 @pytest.mark.parametrize(("name", "value"), [("MILEPOST_BUFFER_BYTES", "1000"), ("MILEPOST_CODEC", "fast")])

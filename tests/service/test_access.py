@@ -73,7 +73,8 @@ def test_every_route_holds_against_every_token_that_should_not_pass(any_database
             assert project.encode() not in ask(None).data, name
             continue
         if name in SIGNED:  # no token stands in for a signature
-            assert [ask(token).status for token in (None, service.token)] == [404 if on_s3 else 403] * 2, name
+            status = 404 if on_s3 and "/blobs/" in path else 403
+            assert [ask(token).status for token in (None, service.token)] == [status] * 2, name
             continue
         refused = (None, "mp_wrong", revoked["token"], expired["token"])
         assert [ask(token).status for token in refused] == [401] * 4, name

@@ -1,6 +1,7 @@
 """Reading one checkpoint: a lease on it, and the load pipeline's source, by way of signed URLs."""
 
 import contextlib
+import math
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,8 +89,11 @@ class _SignedChunks(ChunkSource):
 
     def _url(self, digest: str, attempt: Attempt) -> str:
         """A URL is used once. A second try gets a new one: it may have expired, or the chunk healed."""
-        place = self._places.get(digest)
-        if place is not None and self._signing.acquire(blocking=place >= self._signed_to):
+        # A base may also be a chunk that is expected much later.
+        place = self._places.get(digest, math.inf)
+        if place < self._signed_to + 2 * _URLS_AT_A_TIME and self._signing.acquire(
+            blocking=place >= self._signed_to
+        ):
             try:
                 while self._signed_to < min(place + _URLS_AT_A_TIME // 2, len(self._expected)):
                     attempt.check()

@@ -5,6 +5,7 @@ A wrong guess costs only time. Whatever a stage finds out, the chunk can start a
 
 import abc
 import functools
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -164,7 +165,7 @@ class Sender:
     def _ahead(self) -> int:
         """How many objects to have ready for the window. Half of them make a batch."""
         slots = max(self._window.limit * 3 / 4, self._coding_tasks)
-        return int(min(slots * SLOT_BYTES / self._usual_bytes, 2 * _BATCH))
+        return math.ceil(min(slots * SLOT_BYTES / self._usual_bytes, 2 * _BATCH))
 
     def _start_coding(self) -> None:
         while self._to_code and self._coding.busy < self._coding_tasks:

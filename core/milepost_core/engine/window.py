@@ -36,6 +36,7 @@ class Attempt:
         # The sender sets these: a try has failed, and the store has asked for fewer requests.
         self.has_failed = self.met_busy_store = False
         self.may_be_doubled = True
+        self.is_settled = False
 
     @property
     def secs(self) -> float:
@@ -43,7 +44,7 @@ class Attempt:
 
     def check(self) -> None:
         """For the sender to call before each try, and as the bytes move."""
-        if self._is_over():
+        if self.is_settled or self._is_over():
             raise Abandoned
 
 
@@ -65,6 +66,7 @@ class Window:
         self.limit: float = USUAL_REQUESTS
         self._waiting: deque[_Request] = deque()
         self._flying: dict[_Request, None] = {}
+        crew.at_exit += [self._waiting.clear, self._flying.clear]
         self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT)
         self._best_speed = self._narrowed_at = 0.0
         self._has_backed_off = False
@@ -96,7 +98,9 @@ class Window:
             self._start(request)
 
     def _start(self, request: _Request) -> None:
-        attempt = Attempt(lambda: self._crew.is_over or request not in self._flying, bool(request.attempts))
+        # An attempt must not refer to its request: large jobs turn off the collector of cycles.
+        crew = self._crew
+        attempt = Attempt(lambda: crew.is_over, bool(request.attempts))
         request.attempts.append(attempt)
 
         def send() -> tuple[Any, Exception | None, float]:
@@ -121,6 +125,8 @@ class Window:
         if not attempt.has_failed:
             self._adapt(request.size, secs)
         del self._flying[request]
+        for each in request.attempts:
+            each.is_settled = True
         self._spare_attempts += 1 / 16
         request.then(result, len(request.attempts) > 1)
 

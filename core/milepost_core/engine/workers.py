@@ -37,15 +37,13 @@ class Crew:
         self.is_over = False
         self._done: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lanes: list[Lane] = []
+        # What lets go of unfinished work, whose buffers would otherwise wait for the collector of cycles.
+        self.at_exit: list[Callable[[], None]] = []
 
     def lane(self, threads: int, awaited: bool = True) -> "Lane":
         """With no threads, work is done as it is submitted. A failure waits only for `awaited` lanes."""
         self._lanes.append(lane := Lane(self, self._done, threads, awaited))
         return lane
-
-    @property
-    def is_busy(self) -> bool:
-        return any(lane.busy for lane in self._lanes)
 
     def wait(self, timeout_secs: float | None = None) -> None:
         """Handle all the results that there are, once there is one."""
@@ -66,6 +64,10 @@ class Crew:
             lane.close()
         for lane in self._lanes if kind is None or issubclass(kind, Exception) else ():
             lane.join()
+        _empty(self._done)
+        self._lanes.clear()
+        while self.at_exit:
+            self.at_exit.pop()()
 
 
 class Lane:
@@ -89,6 +91,7 @@ class Lane:
             self._done.put(functools.partial(self._hand_back, then, work()))
 
     def close(self) -> None:
+        _empty(self._tasks)
         self._tasks.put(None)
 
     def join(self) -> None:
@@ -103,6 +106,7 @@ class Lane:
                 self._done.put(functools.partial(_raise, error))
             del task
         self._tasks.put(None)
+        _empty(self._done)
 
     def _hand_back(self, then: Callable[[_T], object], result: _T) -> None:
         self.busy -= 1
@@ -111,6 +115,12 @@ class Lane:
 
 def _raise(error: BaseException) -> None:
     raise error
+
+
+def _empty(items: queue.SimpleQueue[Any]) -> None:
+    with contextlib.suppress(queue.Empty):
+        while True:
+            items.get_nowait()
 
 
 def run(tasks: Sequence[_T], new_worker: Callable[[], Callable[[_T], None]], threads: int) -> None:

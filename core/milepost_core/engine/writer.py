@@ -55,7 +55,7 @@ def write_chunks(
             is_on_trial = chunk.cut.slot in plan.on_trial
             next_bases[digest] = base or (None if is_on_trial else chunk.base) or digest
             if next_bases[digest] == digest and chunk.cut.slot in plan.to_cache:
-                caching.submit(lambda: keep(chunk, digest))
+                caching.submit(lambda: keep(chunk, digest), lambda _: advance(0))
 
     with workers.Crew() as crew:
         caching = crew.lane(math.ceil(threads / _CORES_FOR_EACH_CACHE_WRITER))
