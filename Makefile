@@ -47,9 +47,9 @@ NATIVE := core/milepost_core/engine/native
 FUZZ_SECS ?= 600
 fuzz:
 	mkdir -p .fuzz/corpus
-	clang -O1 -g -DBLOCK=16384 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-		-I$(NATIVE) tests/format/fuzz.c $(NATIVE)/*.c -o .fuzz/codec
-	cd .fuzz && ./codec -max_total_time=$(FUZZ_SECS) corpus
+	clang -O2 -g -DBLOCK=16384 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+		-fno-sanitize-coverage=trace-cmp -I$(NATIVE) tests/format/fuzz.c $(NATIVE)/*.c -o .fuzz/codec
+	cd .fuzz && ./codec -len_control=0 -max_total_time=$(FUZZ_SECS) corpus
 
 # The distant link comes first. The last shapes a network namespace, which needs root and iproute2.
 bench: bench-peers

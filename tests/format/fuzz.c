@@ -10,13 +10,18 @@
 #include "codec.h"
 
 typedef struct {
-    uint8_t width, has_base, mantissa_bits, columns, phase, isa, zeroed;
+    uint8_t width, has_base, mantissa_bits, columns, phase, isa, zeroed, halvings;
     uint16_t count, cut;
-    struct { uint16_t place; uint8_t bits; } flips[4];
+    struct {
+        uint16_t place;
+        uint8_t bits;
+    } flips[4];
 } recipe;
 
 /* Every instruction set must come to the same verdict on the data, and to the same bytes. */
-static int decode_with_all(mp_chunk chunk, const uint8_t *data, size_t length, void *scratch, uint8_t *first) {
+static int decode_with_all(
+    mp_chunk chunk, const uint8_t *data, size_t length, void *scratch, uint8_t *first
+) {
     uint8_t *exact = memcpy(malloc(length), data, length), *other = malloc(chunk.size);
     chunk.raw = first;
     int is_sound = mp_decode(MP_PORTABLE, &chunk, exact, length, scratch);
@@ -36,7 +41,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t length) {
     if (!scratch) scratch = malloc(mp_scratch_bytes());
     memcpy(&r, input, sizeof r), input += sizeof r, length -= sizeof r;
 
-    size_t width = (size_t)2 << r.width % 3, size = (r.count + 1u) * width, capacity = size + size / 50 + 8192;
+    size_t width = (size_t)2 << r.width % 3, size = ((r.count >> r.halvings % 12) + 1u) * width,
+           capacity = size + size / 50 + 8192;
     uint8_t *raw = malloc(size), *base = malloc(size), *out = malloc(capacity), *back = malloc(size);
     for (size_t i = 0; i < size; i++) {
         base[i] = input[(i + i / length) % length];

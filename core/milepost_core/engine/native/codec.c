@@ -40,7 +40,9 @@ typedef struct {
 
 INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
-INLINE scratch *aligned(void *memory) { return (scratch *)((uint8_t *)memory + (0 - (uintptr_t)memory) % 64); }
+INLINE scratch *aligned(void *memory) {
+    return (scratch *)((uint8_t *)memory + (0 - (uintptr_t)memory) % 64);
+}
 
 INLINE mp_chunk block_at(const mp_chunk *chunk, size_t start) {
     mp_chunk block = *chunk;
@@ -133,7 +135,10 @@ INLINE uint8_t *write_block(int isa, const mp_chunk *block, scratch *s, uint8_t 
         uint8_t shift = *out++ = (uint8_t)(block->mantissa_bits % (8 * width));
         for (size_t at = 0; at < count; at += TILE) {
             const uint8_t *base = block->base + at * width;
-            BY_WIDTH(width, split_difference, block->raw + at * width, base, least(TILE, count - at), s->planes + at);
+            BY_WIDTH(
+                width, split_difference, block->raw + at * width, base, least(TILE, count - at),
+                s->planes + at
+            );
             BY_WIDTH(width, exponents, base, least(TILE, count - at), shift, s->exponents + at);
         }
     } else {
@@ -144,7 +149,8 @@ INLINE uint8_t *write_block(int isa, const mp_chunk *block, scratch *s, uint8_t 
     uint8_t lowest = *out++ = lowest_context(source, count);
     for (size_t k = width; k--;) {
         uint8_t *plane = s->planes + k * STRIDE;
-        out = write_plane(isa, plane, (guide){plane == source ? NULL : source, lowest}, groups, &s->plane, out);
+        out =
+            write_plane(isa, plane, (guide){plane == source ? NULL : source, lowest}, groups, &s->plane, out);
         if (block->base && k) forget_contexts(plane, padded, s->exponents);
     }
     return out;
@@ -158,7 +164,8 @@ INLINE int read_difference(int isa, const mp_chunk *block, cursor *input, scratc
     BY_WIDTH(width, exponents, block->base, count, shift, s->exponents);
     memset(s->exponents + count, 0, groups * LANES - count);
     for (size_t k = width; k--;) {
-        planes.of[k] = read_plane(isa, input, s->planes + k * STRIDE, (guide){s->exponents, lowest}, groups, &s->plane);
+        planes.of[k] =
+            read_plane(isa, input, s->planes + k * STRIDE, (guide){s->exponents, lowest}, groups, &s->plane);
         if (!planes.of[k]) return 0;
         if (k) forget_contexts(planes.of[k], groups * LANES, s->exponents);
     }
@@ -174,18 +181,23 @@ INLINE int read_alone(int isa, const mp_chunk *block, cursor *input, scratch *s)
     plane_set planes = {{0}};
     if (!read_into(input, &columns, 4) || columns > MAX_COLUMNS) return 0;
     if (columns) {
-        if (!read_into(input, &phase, 4) || phase >= columns || !read_into(input, s->columns, 2 * columns)) return 0;
+        if (!read_into(input, &phase, 4) || phase >= columns || !read_into(input, s->columns, 2 * columns))
+            return 0;
         if (!(rows = take(input, 2 * ((phase + count + columns - 1) / columns)))) return 0;
     }
     if (!read_into(input, &lowest, 1)) return 0;
     for (size_t k = width; k--;) {
-        planes.of[k] = read_plane(isa, input, s->planes + k * STRIDE, (guide){planes.of[width - 1], lowest}, groups, &s->plane);
+        planes.of[k] = read_plane(
+            isa, input, s->planes + k * STRIDE, (guide){planes.of[width - 1], lowest}, groups, &s->plane
+        );
         if (!planes.of[k]) return 0;
     }
     if (!columns) BY_WIDTH(width, join, planes, 0, count, 0, NULL, block->raw);
     for (size_t at = 0, length; columns && at < count; at += length, phase = 0, rows += 2) {
         length = least(columns - phase, count - at);
-        BY_WIDTH(width, join, planes, at, length, load_16(rows, 0), s->columns + phase, block->raw + at * width);
+        BY_WIDTH(
+            width, join, planes, at, length, load_16(rows, 0), s->columns + phase, block->raw + at * width
+        );
     }
     return 1;
 }
@@ -211,25 +223,26 @@ INLINE int decode(int isa, const mp_chunk *chunk, cursor input, scratch *s) {
         if (!read_into(&input, &length, 4)) return 0;
         const uint8_t *body = take(&input, length);
         cursor own = {body, input.at};
-        if (!body || !(block.base ? read_difference(isa, &block, &own, s) : read_alone(isa, &block, &own, s))) return 0;
+        if (!body || !(block.base ? read_difference(isa, &block, &own, s) : read_alone(isa, &block, &own, s)))
+            return 0;
         if (own.at != own.end) return 0;
     }
     return input.at == input.end;
 }
 
-#define COMPILED_FOR(isa, target)                                                                      \
+#define COMPILED_FOR(isa, target)                                                                         \
     target static size_t encode_##isa(const mp_chunk *chunk, uint8_t *out, size_t capacity, scratch *s) { \
-        return encode(isa, chunk, out, capacity, s);                                                   \
-    }                                                                                                  \
-    target static int decode_##isa(const mp_chunk *chunk, cursor input, scratch *s) {                  \
-        return decode(isa, chunk, input, s);                                                           \
+        return encode(isa, chunk, out, capacity, s);                                                      \
+    }                                                                                                     \
+    target static int decode_##isa(const mp_chunk *chunk, cursor input, scratch *s) {                     \
+        return decode(isa, chunk, input, s);                                                              \
     }
 
 COMPILED_FOR(MP_PORTABLE, )
 #ifdef __x86_64__
 COMPILED_FOR(MP_AVX2, AVX2)
 COMPILED_FOR(MP_AVX512, AVX512)
-#define BY_ISA(isa, name, ...)                            \
+#define BY_ISA(isa, name, ...)                          \
     ((isa) == MP_AVX512 ? name##_MP_AVX512(__VA_ARGS__) \
      : (isa) == MP_AVX2 ? name##_MP_AVX2(__VA_ARGS__)   \
                         : name##_MP_PORTABLE(__VA_ARGS__))

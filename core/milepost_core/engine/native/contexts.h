@@ -29,8 +29,9 @@ INLINE void count_contexts(group_list groups, guide by, size_t *lengths) {
         for (size_t left = UINT8_MAX; left && group < groups.count; left--, group++) {
             uint8_t own[LANES];
             contexts_of_group(by, groups.starts[group], own);
-            UNROLLED for (uint8_t context = 0; context < CONTEXTS; context++)
-                for (size_t i = 0; i < LANES; i++) counts[context][i] = (uint8_t)(counts[context][i] + (own[i] == context));
+            UNROLLED for (uint8_t context = 0; context < CONTEXTS; context++) for (size_t i = 0; i < LANES;
+                                                                                   i++) counts[context][i] =
+                (uint8_t)(counts[context][i] + (own[i] == context));
         }
         for (size_t context = 0; context < CONTEXTS; context++)
             for (size_t i = 0; i < LANES; i++) lengths[context] += counts[context][i];
@@ -45,7 +46,8 @@ AVX512 static void sort_avx512(group_list groups, guide by, uint8_t *const *runs
         UNROLLED for (int i = 0; i < CONTEXTS / 2; i++) next[i] = runs[first + i];
         for (size_t group = 0; group < groups.count; group++) {
             uint8_t *bytes = groups.bytes + groups.starts[group];
-            __m512i own = _mm512_loadu_si512(by.bytes + groups.starts[group]), values = _mm512_loadu_si512(bytes);
+            __m512i own = _mm512_loadu_si512(by.bytes + groups.starts[group]),
+                    values = _mm512_loadu_si512(bytes);
             own = _mm512_subs_epu8(own, _mm512_set1_epi8((char)by.lowest));
             own = _mm512_min_epu8(own, _mm512_set1_epi8(CONTEXTS - 1));
             UNROLLED for (int i = 0; i < CONTEXTS / 2; i++) {

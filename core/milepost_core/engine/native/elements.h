@@ -75,7 +75,9 @@ INLINE void NAMED(join)(
     }
 }
 
-INLINE void NAMED(join_difference)(plane_set planes, const uint8_t *restrict base, size_t count, uint8_t *restrict raw) {
+INLINE void NAMED(join_difference)(
+    plane_set planes, const uint8_t *restrict base, size_t count, uint8_t *restrict raw
+) {
     for (size_t i = 0; i < count; i++) {
         WORD zigzag = NAMED(gathered)(&planes, i), change = (WORD)(zigzag >> 1) ^ (WORD)(0 - (zigzag & 1));
         WORD value = NAMED(ordered)((WORD)(NAMED(ordered)(NAMED(load)(base, i)) + change));

@@ -1,4 +1,5 @@
-/* What the files share: how code is compiled for an instruction set, and the groups that planes consist of. */
+/* What the files share: how code is compiled for an instruction set, and the groups that planes consist of.
+ */
 #ifndef MILEPOST_ISA_H
 #define MILEPOST_ISA_H
 

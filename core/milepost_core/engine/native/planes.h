@@ -14,7 +14,8 @@ enum {
     GROUPS = BLOCK / LANES,
     SAMPLE = 1 << 14,
     STATE_BYTES = 4 * LANES,
-    /* The most that a plane can take beyond its elements: the first byte and the padding of it and its runs. */
+    /* The most that a plane can take beyond its elements: the first byte and the padding of it and its runs.
+     */
     PLANE_OVERHEAD = (1 + CONTEXTS) * (1 + LANES),
 };
 
@@ -49,7 +50,8 @@ INLINE void list_groups(const uint64_t *map, size_t all, group_list *groups) {
 INLINE uint8_t *write_map(size_t all, group_list *groups, uint64_t *map, uint8_t *out) {
     size_t words = (all + 63) / 64, zeros = 0;
     int has_some = 0; /* A first look spares most planes a whole pass. */
-    for (size_t group = 0; group < all && !has_some; group += all / 512 | 1) has_some = is_zero(groups->bytes + group * LANES);
+    for (size_t group = 0; group < all && !has_some; group += all / 512 | 1)
+        has_some = is_zero(groups->bytes + group * LANES);
     for (size_t word = 0, group = 0; has_some && word < words; word++) {
         uint64_t bits = 0;
         for (size_t bit = 0; bit < 64 && group < all; bit++, group++) {
@@ -90,7 +92,8 @@ INLINE int read_map(cursor *input, size_t all, group_list *groups, uint64_t *map
     return mode;
 }
 
-/* Counts about `size` of the groups' bytes, for each context if there are any. Returns how many each stands for. */
+/* Counts about `size` of the groups' bytes, for each context if there are any. Returns how many each stands
+ * for. */
 INLINE float sample(group_list groups, guide by, size_t size, uint32_t counts[][SYMBOLS]) {
     size_t step = groups.count / (size / LANES) | 1, seen = 0;
     for (size_t group = 0; group < groups.count; group += step, seen++) {
@@ -102,7 +105,9 @@ INLINE float sample(group_list groups, guide by, size_t size, uint32_t counts[][
 }
 
 /* Saving less than a quarter of a bit on each byte is not worth the time. */
-INLINE int is_worth_coding(group_list groups, float bits) { return bits < 7.75f * (float)(groups.count * LANES); }
+INLINE int is_worth_coding(group_list groups, float bits) {
+    return bits < 7.75f * (float)(groups.count * LANES);
+}
 
 /* A sample gives the shares well enough, but every symbol that occurs needs a slot.
  * Only groups with a symbol outside the run of common ones are searched for those that the sample lacks. */
@@ -146,7 +151,8 @@ INLINE uint8_t *write_groups(int isa, group_list groups, uint8_t *mode, plane_sc
         }
     }
     if (!(*mode & HAS_MAP)) return put(out, groups.bytes, groups.count * LANES);
-    for (size_t group = 0; group < groups.count; group++) out = put(out, groups.bytes + groups.starts[group], LANES);
+    for (size_t group = 0; group < groups.count; group++)
+        out = put(out, groups.bytes + groups.starts[group], LANES);
     return out;
 }
 
@@ -198,7 +204,8 @@ INLINE uint8_t *write_plane(int isa, uint8_t *plane, guide by, size_t all, plane
     uint8_t *mode = out, *runs[CONTEXTS];
     size_t lengths[CONTEXTS];
     out = write_map(all, &groups, s->map, out);
-    if (!by.bytes || !groups.count || !sorting_pays(groups, by)) return write_groups(isa, groups, mode, s, out);
+    if (!by.bytes || !groups.count || !sorting_pays(groups, by))
+        return write_groups(isa, groups, mode, s, out);
     *mode |= SORTED;
     place_runs(groups, by, s, runs, lengths);
     sort_by_context(isa, groups, by, runs, 0);
@@ -213,7 +220,9 @@ INLINE uint8_t *write_plane(int isa, uint8_t *plane, guide by, size_t all, plane
 }
 
 /* Returns the plane, which is in `plane` or in the input itself, or NULL. */
-INLINE const uint8_t *read_plane(int isa, cursor *input, uint8_t *plane, guide by, size_t all, plane_scratch *s) {
+INLINE const uint8_t *read_plane(
+    int isa, cursor *input, uint8_t *plane, guide by, size_t all, plane_scratch *s
+) {
     group_list groups = {plane, s->starts, 0};
     uint8_t *runs[CONTEXTS];
     size_t lengths[CONTEXTS];

@@ -24,7 +24,8 @@ INLINE float cost_of(const uint32_t *counts, float scale) {
     float sums[16] = {0}, sum = 0;
     uint32_t total = 0, seen = 0;
     for (size_t first = 0; first < SYMBOLS; first += 16)
-        for (size_t i = 0; i < 16; i++) sums[i] += (float)(int32_t)counts[first + i] * log_2((float)(int32_t)counts[first + i]);
+        for (size_t i = 0; i < 16; i++)
+            sums[i] += (float)(int32_t)counts[first + i] * log_2((float)(int32_t)counts[first + i]);
     for (size_t i = 0; i < SYMBOLS; i++) total += counts[i], seen += counts[i] != 0;
     for (size_t i = 0; i < 16; i++) sum += sums[i];
     /* A sample looks more orderly than the whole, by about 0.72 bits for each symbol that it has. */
@@ -104,7 +105,8 @@ INLINE int read_table(cursor *input, uint32_t *table, uint32_t *fine_slots) {
     uint32_t shares[SYMBOLS] = {0}, firsts[SYMBOLS];
     for (uint32_t symbol = 0, used = 0; used < SLOTS;) {
         uint8_t first, second = 0;
-        if (!read_into(input, &first, 1) || ((!first || first > 127) && !read_into(input, &second, 1))) return 0;
+        if (!read_into(input, &first, 1) || ((!first || first > 127) && !read_into(input, &second, 1)))
+            return 0;
         uint32_t share = first > 127 ? (first - 128u) << 8 | second : first;
         if (symbol >= SYMBOLS || share > SLOTS - used || !(share || second)) return 0;
         used += shares[symbol] = share;
