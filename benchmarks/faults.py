@@ -64,7 +64,7 @@ def main(count, seed):
         ],
         [[*(report.seen[what] for what in seen), round(time.monotonic() - started)]],
     )
-    scenes = [*SCENES, "best spared", "highest spared"]
+    scenes = [*SCENES, "best spared", "highest spared", "overtaken"]
     table([scene.replace("_", " ") for scene in scenes], [[report.seen[scene] for scene in scenes]])
     found = collections.Counter(kind for kind, _ in report.complaints)
     table(HEADINGS.values(), [[found[kind] for kind in HEADINGS]])

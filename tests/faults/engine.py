@@ -175,7 +175,7 @@ class _Trial:
         new = model.check_listing(world.listed("/checkpoints"), changed, end["done"])
         for step in (event["spooled"] for event in events if "spooled" in event):
             if step not in [saved.step for saved in model.entries.values()]:
-                model.complain(LOST, f"the save of step {step} was in the spool, and has not arrived")
+                self._check_overtaken(step)
         kept = model.kept()
         # The oldest has had the most time to lose a chunk to collection.
         self._check_loads({*new, *kept[: self._random.random() < 0.4]} & set(kept))
@@ -184,6 +184,18 @@ class _Trial:
         elif action == "log":
             model.log(arguments, end["done"])
             self._check_telemetry()
+
+    def _check_overtaken(self, step):
+        """A spooled save is superseded by a higher step that arrived after its job last heard of the run."""
+        model = self._model
+        newest = model.entries[max(model.entries)]
+        found = self._world.listed(f"/checkpoints?superseded=true&step={step}")
+        if not (found and newest.step > step and newest.name == "file"):
+            model.complain(LOST, f"step {step} was in the spool, and is not after {newest}: {found}")
+            return
+        model.seen["overtaken"] += 1
+        events, _ = self._world.auditor.ask("load", found[0]["version"], "state")
+        model.check_superseded_load(step, next((each["loaded"] for each in events if "loaded" in each), None))
 
     def _start_again(self, action, fault, end):
         """As a scheduler would after a job has died. The new process sends what is in the spool."""

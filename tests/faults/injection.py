@@ -82,13 +82,14 @@ class Injection:
     def __enter__(self):
         world = self._world
         self._supervisor = self._stack.enter_context(ThreadPoolExecutor(1))
+        if self._fault.kind in ("full disk, client", "stop client"):
+            world.client.ask("send_spool")  # so that it is running, and has opened the run
         if self._fault.kind == "full disk, client":
             self._stack.enter_context(world.client_disk.full(world.client.process.pid))
             if self._fault.stage == "spool":
                 world.relays[-1].rule = lambda call: None
             return self
         if self._harm == "stop client":
-            world.client.ask("send_spool")  # so that it has opened the run
             world.relays[-1].rule = lambda call: self._over.wait(60) and None
             self.hit.set()
             return self
