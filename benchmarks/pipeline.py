@@ -150,9 +150,12 @@ PARTS = {part.__name__: part for part in (busy_loop, service_cpu, by_stage)}
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PARTS)
-    only = parser.parse_args().only
+    parser.add_argument("--tls", action="store_true", help="have the store speak TLS")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    options = parser.parse_args()
+    ROUNDS = options.rounds
     torch.set_num_threads(1)  # its thread pool would not survive the forks
     workload = saved_state(100)
-    for name in [only] if only else PARTS:
-        with serving("sqlite-minio") as running:
+    for name in [options.only] if options.only else PARTS:
+        with serving("sqlite-minio", tls=options.tls) as running:
             in_a_fork(PARTS[name], workload, sum(each.nbytes for each in tensors_of(workload)) / 1e9, running)

@@ -18,7 +18,7 @@ from milepost_server.service import Service
 from milepost_server.usecases.chunks import StoredChunks
 
 # Two batches of tensors, and the buffers of the threads that read them.
-_MEASURING_BYTES, _READING_BYTES = 200 << 20, 64 << 20
+_MEASURING_BYTES, _READING_BYTES = 224 << 20, 64 << 20
 _FATES = ("added", "removed", "reshaped", "changed", "unchanged")
 
 

@@ -79,12 +79,18 @@ INLINE void sort_by_context(int isa, group_list groups, guide by, uint8_t *const
         uint8_t *bytes = groups.bytes + groups.starts[group];
         uint8_t own[LANES];
         contexts_of_group(by, groups.starts[group], own);
-        UNROLLED for (size_t i = 0; i < LANES; i++) {
-            uint8_t *at = next[own[i]]++;
-            if (back)
-                bytes[i] = *at;
-            else
-                *at = bytes[i];
+        /* Eight at a time in registers: a load may have to wait for the address of each store before it. */
+        for (size_t first = 0; first < LANES; first += 8) {
+            uint64_t contexts, values;
+            uint8_t *places[8];
+            memcpy(&contexts, own + first, 8), memcpy(&values, bytes + first, 8);
+            UNROLLED for (size_t i = 0; i < 8; i++) places[i] = next[(uint8_t)(contexts >> 8 * i)]++;
+            UNROLLED for (size_t i = 0; i < 8; i++) {
+                if (back)
+                    bytes[first + i] = *places[i];
+                else
+                    *places[i] = (uint8_t)(values >> 8 * i);
+            }
         }
     }
 }
