@@ -13,6 +13,7 @@ from milepost import (
     CheckpointNotFound,
     Conflict,
     RemoteCheckpointRecorder,
+    Retention,
     RunNotFound,
     ServiceUnavailable,
     StepRecord,
@@ -436,3 +437,16 @@ def test_no_clients_clock_decides_whether_a_spool_is_the_latest(
         act()
     (sender := launch()).wait()
     assert (sender.load(), len(sender.entries())) == (("spooled 2", 3) if spool_is_newer else ("other", 1))
+
+
+def test_a_resume_starts_again_if_retention_takes_its_checkpoint_meanwhile(service, new_proxy, open_run):
+    trainer = RemoteCheckpointRecorder(open_run(retention=Retention(keep_last=1)))
+    trainer.record({"w": 1}, step=1)
+    proxy, state = new_proxy(service.url), {"w": 0}
+    proxy.fault(
+        lambda exchange: exchange.path.endswith("/attempts"),
+        lambda _, forward: trainer.record({"w": 2}, step=2) and forward(),
+        times=1,
+    )
+    assert RemoteCheckpointRecorder(open_run(url=proxy.url)).resume(state).step == 2
+    assert state == {"w": 2}

@@ -10,6 +10,7 @@ from milepost._session.connection import Connection
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import CheckpointNotFound, InvalidRequest
 from milepost_core.protocol.catalog import Entry, Selector
+from milepost_core.protocol.retry import repeating
 
 
 def resume(connection: Connection, into: Any, selector: Selector, strict: bool) -> CheckpointEntry | None:
@@ -23,10 +24,19 @@ def resume(connection: Connection, into: Any, selector: Selector, strict: bool) 
 
     leader = ranks.together(catch_up).index(connection.opened.id)
     leads = leader == ranks.rank()
-    origin = ranks.together(lambda: find_origin(connection, selector) if leads else None)[leader]
-    entry = None if origin is None else _restore(connection, origin, into, strict, resuming=True)
-    start_attempt(connection, entry, leader)
-    return entry
+    tried: list[str] = []
+
+    def once() -> CheckpointEntry | None:
+        origin = ranks.together(lambda: find_origin(connection, selector) if leads else None)[leader]
+        if origin is None and tried:  # the objects may hold its values, so this is no fresh start
+            raise CheckpointNotFound(f"{tried[-1]} was deleted while it was being loaded")
+        tried.extend([origin] if origin else [])
+        entry = None if origin is None else _restore(connection, origin, into, strict, resuming=True)
+        start_attempt(connection, entry, leader)
+        return entry
+
+    # While it loads, a job that is still saving may have retention delete the checkpoint.
+    return repeating(once, CheckpointNotFound)
 
 
 def start_attempt(connection: Connection, loaded: Entry | None, leader: int, catch_up: bool = False) -> None:
