@@ -24,13 +24,14 @@ def resume(connection: Connection, into: Any, selector: Selector, strict: bool) 
 
     leader = ranks.together(catch_up).index(connection.opened.id)
     leads = leader == ranks.rank()
-    tried: list[str] = []
+    tried: str | None = None
 
     def once() -> CheckpointEntry | None:
+        nonlocal tried
         origin = ranks.together(lambda: find_origin(connection, selector) if leads else None)[leader]
         if origin is None and tried:  # the objects may hold its values, so this is no fresh start
-            raise CheckpointNotFound(f"{tried[-1]} was deleted while it was being loaded")
-        tried.extend([origin] if origin else [])
+            raise CheckpointNotFound(f"{tried} was deleted while it was being loaded")
+        tried = origin
         entry = None if origin is None else _restore(connection, origin, into, strict, resuming=True)
         start_attempt(connection, entry, leader)
         return entry

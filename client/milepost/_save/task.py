@@ -47,7 +47,7 @@ class SaveTask(Task):
         self.request = None if isinstance(source, Path) else source[0]
         self._spooled: _SpooledSave | None = None
         # It guards where the bytes are, and the counts of threads that are reading the spool and the memory.
-        self._moving, self._readers = threading.Condition(), [0, 0]
+        self._moving, self._readers = threading.Condition(), {"memory": 0, "spool": 0}
         if isinstance(source, Path):
             super().__init__(folder, f"the save in {source}", source)
             self._staged = None
@@ -71,7 +71,7 @@ class SaveTask(Task):
 
     def close(self) -> None:
         with self._moving:
-            self._moving.wait_for(lambda: not self._readers[False])
+            self._moving.wait_for(lambda: not self._readers["spool"])
             if self._spooled:
                 self._spooled.file.close()
                 self._spooled = None
@@ -88,14 +88,14 @@ class SaveTask(Task):
     @contextlib.contextmanager
     def _holding(self, index: int) -> Iterator[TensorSource]:
         with self._moving:
-            staged = self._staged
-            tensor = (staged or self._from_spool())[1].tensors[index]
-            self._readers[staged is not None] += 1
+            place = "memory" if self._staged else "spool"
+            tensor = (self._staged or self._from_spool())[1].tensors[index]
+            self._readers[place] += 1
         try:
             yield tensor
         finally:
             with self._moving:
-                self._readers[staged is not None] -= 1
+                self._readers[place] -= 1
                 self._moving.notify_all()
 
     def _from_spool(self, on_part: Callable[[], None] = lambda: None) -> tuple[SaveRequest, Snapshot]:
@@ -107,7 +107,7 @@ class SaveTask(Task):
         """Once this returns, the next save may overwrite the memory."""
         with self._moving:
             self._staged = None
-            self._moving.wait_for(lambda: not self._readers[True])
+            self._moving.wait_for(lambda: not self._readers["memory"])
 
     def _body(self) -> tuple[int, Iterable[bytes | memoryview]]:
         assert self._staged is not None

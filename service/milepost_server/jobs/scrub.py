@@ -78,14 +78,14 @@ def _scrub_chunks(service: Service, project: ProjectKey, quick: bool, total: Scr
         # Read again, since one may have been collected or healed meanwhile.
         found = objects.locate(service.database, project, doubtful)
         for item in (found[digest] for digest in doubtful if digest in found):
-            if item.base and not item.damaged and sizes.get(item.key, 0) is None:
-                objects.note_state(
-                    service.database, project, item, True, item.format
-                )  # its base has gone too
-            elif not item.damaged or gaps.UNLISTED in item.key:
-                total.too_new += [] if item.damaged or item.is_usable else [item.key]
-                continue
-            (total.missing if sizes.get(item.key, 0) is None else total.damaged).append(item.key)
+            is_gone = sizes.get(item.key, 0) is None
+            if item.base and not item.damaged and is_gone:  # its base has gone too
+                objects.note_state(service.database, project, item, True, item.format)
+                total.missing.append(item.key)
+            elif item.damaged and gaps.UNLISTED not in item.key:
+                (total.missing if is_gone else total.damaged).append(item.key)
+            elif not item.damaged and item.format not in FORMATS:
+                total.too_new.append(item.key)
         total.chunks_checked += len(rows)
 
 
