@@ -1,4 +1,4 @@
-"""Who holds a run, what retention needs, each object's format, and the store's copy of the telemetry."""
+"""Who holds a run, what retention needs, objects' formats, joint saves, and the copy of the telemetry."""
 
 import struct
 
@@ -7,6 +7,8 @@ from alembic import op
 
 revision = "0002"
 down_revision = "0001"
+
+_ID = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
 
 def upgrade() -> None:
@@ -19,6 +21,15 @@ def upgrade() -> None:
     op.add_column("entries", sa.Column("logged_metrics", sa.Text, nullable=False, server_default="{}"))
 
     op.add_column("objects", sa.Column("format", sa.Integer, nullable=False, server_default="1"))
+    op.create_table(
+        "charges",
+        sa.Column("id", _ID, nullable=False),
+        sa.Column("project_id", _ID, nullable=False),
+        sa.Column("size", sa.BigInteger, nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_charges"),
+        sa.ForeignKeyConstraint(["project_id"], ["projects.id"], "fk_charges_project_id", ondelete="CASCADE"),
+        sqlite_autoincrement=True,
+    )
 
     op.add_column("blocks", sa.Column("broken_step", sa.BigInteger))
     op.add_column("blocks", sa.Column("uncopied_from", sa.BigInteger, server_default="0"))
@@ -28,7 +39,7 @@ def upgrade() -> None:
     op.create_table(
         "segments",
         sa.Column("key", sa.Text, nullable=False),
-        sa.Column("run_id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), nullable=False),
+        sa.Column("run_id", _ID, nullable=False),
         sa.Column("number", sa.BigInteger, nullable=False),
         sa.Column("size", sa.BigInteger),
         sa.Column("delete_after", sa.Double),
@@ -38,6 +49,7 @@ def upgrade() -> None:
         ("blocks", "uncopied_from"),
         ("blocks", "run_id", "broken_step"),
         ("blocks", "run_id", "attempt", "last_step"),
+        ("charges", "project_id"),
         ("messages", "uncopied"),
         ("segments", "delete_after"),
         ("segments", "run_id", "number"),

@@ -5,7 +5,9 @@ import functools
 import logging
 import sqlite3
 import threading
+import zlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from milepost_core.protocol.errors import InvalidRequest, ServiceUnavailable
 from milepost_core.protocol.retry import Transient, retrying
-from milepost_server.db.tables import projects
 from milepost_server.disk import Disk
+
+# No run can have this name.
+PROJECT = "/"
 
 _LOCK_WAIT_SECS = 60
 _POOL = {"pool_size": 10, "max_overflow": 10, "pool_timeout": _LOCK_WAIT_SECS, "hide_parameters": True}
@@ -26,7 +30,6 @@ _UNPREPARED = {"prepare_threshold": None}
 _READ_ONLY = "25006"
 # A replica that freezes loses its locks, and those who wait for them do not use up the pool meanwhile.
 _POSTGRES_BOUNDS = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
-_LOCK = sa.select(projects.c.id).filter_by(id=sa.bindparam("id")).with_for_update(key_share=True)
 _log = logging.getLogger(__name__)
 
 
@@ -90,24 +93,30 @@ class Database:
             yield sql
 
     @contextlib.contextmanager
-    def write(self) -> Iterator[sa.Connection]:
+    def write(self, *locks: str) -> Iterator[sa.Connection]:
+        """SQLite has one writer at a time, and so needs no locks."""
         if self.disk:
             self.disk.make_room()
         with self._writers, self._transaction("BEGIN IMMEDIATE", "READ COMMITTED") as sql:
             if not self.is_sqlite:
-                sql.exec_driver_sql(_POSTGRES_BOUNDS)
+                sql.exec_driver_sql("; ".join([_POSTGRES_BOUNDS, *locks]))
             yield sql
 
-    @contextlib.contextmanager
-    def locked(self, project_id: int) -> Iterator[sa.Connection]:
-        """The one transaction at a time that may change a project's holds, tags, attempts or versions.
+    def shared(self, project_id: int, subject: str | None = None) -> AbstractContextManager[sa.Connection]:
+        """A writer's transaction, during which collection marks nothing of the project.
+
+        Those that name the same `subject` take turns. It is a run's name, or `PROJECT` for the project's own
+        settings.
+        """
+        turn = [] if subject is None else [_lock(project_id, subject)]
+        return self.write(_lock(project_id, None, "_shared"), *turn)
+
+    def exclusive(self, project_id: int) -> AbstractContextManager[sa.Connection]:
+        """The only transaction that is changing the project.
 
         Locking single rows would not do: `UPDATE … WHERE NOT EXISTS (hold)` misses a hold being added.
         """
-        with self.write() as sql:
-            if not self.is_sqlite:
-                sql.execute(_LOCK, {"id": project_id})
-            yield sql
+        return self.write(_lock(project_id, None))
 
     def require_room(self) -> None:
         if self.disk:
@@ -136,6 +145,18 @@ class Database:
             self.watermark.doubt()
             self._engine.dispose()
             raise ServiceUnavailable("the database has become read-only") from error
+
+
+def take_turn(sql: sa.Connection, project_id: int, subject: str) -> None:
+    """Wait for the other transactions that have named this subject, and keep later ones waiting."""
+    if sql.dialect.name != "sqlite":
+        sql.exec_driver_sql(_lock(project_id, subject))
+
+
+def _lock(project_id: int, subject: str | None, mode: str = "") -> str:
+    """Unlike a row's lock, an advisory one is fair: a stream of sharers cannot starve collection."""
+    key = 0 if subject is None else zlib.crc32(subject.encode()) >> 1 | 1
+    return f"SELECT pg_advisory_xact_lock{mode}({project_id % 2**31}, {key})"
 
 
 def insert_new(sql: sa.Connection, table: sa.Table) -> sa.Insert:

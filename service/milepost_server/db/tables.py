@@ -81,6 +81,9 @@ projects = _table(
     sa.Column("quota_bytes", sa.BigInteger),
 )
 
+# Changes to a project's `used_bytes` that collection has yet to add to it. Writers only insert here.
+charges = _table("charges", _owner("project_id", "projects", index=True), _required("size", sa.BigInteger))
+
 tokens = _table(
     "tokens",
     _required("uid", sa.Text, unique=True),

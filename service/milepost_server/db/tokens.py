@@ -11,7 +11,7 @@ from milepost_core.protocol.catalog import Page
 from milepost_core.protocol.errors import NotFound
 from milepost_core.protocol.tokens import IssuedToken, NewToken, Token
 from milepost_server.db.catalog.projects import ProjectKey
-from milepost_server.db.database import Database
+from milepost_server.db.database import PROJECT, Database
 from milepost_server.db.journal import notes
 from milepost_server.db.paging import page
 from milepost_server.db.tables import projects, tokens
@@ -58,7 +58,7 @@ def listing(database: Database, project: ProjectKey, cursor: int | None, limit: 
 
 def revoke(database: Database, project: ProjectKey, uid: str) -> None:
     mine = sa.update(tokens).filter_by(project_id=project.id, uid=uid)
-    with database.locked(project.id) as sql:
+    with database.shared(project.id, PROJECT) as sql:
         if not sql.execute(
             mine.values(revoked_at=sa.func.coalesce(tokens.c.revoked_at, time.time()))
         ).rowcount:

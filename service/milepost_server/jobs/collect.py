@@ -10,6 +10,7 @@ from milepost_core.protocol.errors import RunNotFound, ServiceUnavailable
 from milepost_server.db.catalog import holders, retention
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import collection
+from milepost_server.db.database import PROJECT
 from milepost_server.db.journal import notes
 from milepost_server.db.summaries import stats
 from milepost_server.journal import telemetry, writer
@@ -64,7 +65,7 @@ def _sweep(service: Service, project: ProjectKey, total: Collected) -> bool:
     if not (ids := collection.ripe(service.database, project)):
         return False
     # The store hears of it first: a database restored to before now would count on these objects.
-    with service.database.locked(project.id) as sql:
+    with service.database.shared(project.id, PROJECT) as sql:
         notes.note_project(sql, project.id)
     writer.flush(service)
     gone = [ids[key] for key in service.store.delete(list(ids))]

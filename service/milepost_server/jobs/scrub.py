@@ -51,7 +51,7 @@ def scrub(service: Service, only: str | None, quick: bool) -> Scrubbed:
         _scrub_journal(service, project, quick, total)
         telemetry.scrub(service, project, quick)
         if went_back:
-            with service.database.locked(project.id) as sql:
+            with service.database.exclusive(project.id) as sql:
                 notes.note_project(sql, project.id)
     writer.flush(service)
     return total
@@ -96,7 +96,7 @@ def _scrub_journal(service: Service, project: ProjectKey, quick: bool, total: Sc
         )
         for key in (key for key, is_sound in zip(keys, sound, strict=True) if not is_sound):
             if parsed := journal.parse_key(key):
-                with service.database.locked(project.id) as sql:
+                with service.database.exclusive(project.id) as sql:
                     total.records_rewritten += notes.note_again(sql, project.id, parsed[0])
 
 

@@ -64,10 +64,10 @@ def commit(
     `checked_id` is the upload's row as `uploads.check_complete` saw it.
     """
     run, now = upload.run, time.time()
-    with database.locked(run.project.id) as sql:
+    with database.shared(run.project.id, run.name) as sql:
         if (repeated := _receipt(sql, upload)) is not None:
             return repeated, False
-        found = uploads.row(sql, upload)
+        found = uploads.row_to_close(sql, upload)
         if found is None or found.id != checked_id:
             raise uploads.incomplete(f"upload {upload.request_id} has expired")
         sender = dataclasses.replace(run, job=VISITOR) if wanted.inherited else run

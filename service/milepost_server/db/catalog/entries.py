@@ -122,7 +122,7 @@ def add_tags(sql: sa.Connection, run: RunKey, entry_id: int, names: Collection[s
 
 
 def tag(database: Database, run: RunKey, version: int, name: str, move: bool) -> Entry:
-    with database.locked(run.project.id) as sql:
+    with database.shared(run.project.id, run.name) as sql:
         found = find(sql, run, Selector(version=version))
         changed = {found.id}
         if move:
@@ -139,7 +139,7 @@ def tag(database: Database, run: RunKey, version: int, name: str, move: bool) ->
 
 
 def untag(database: Database, run: RunKey, version: int, name: str) -> Entry:
-    with database.locked(run.project.id) as sql:
+    with database.shared(run.project.id, run.name) as sql:
         found = find(sql, run, Selector(version=version))
         sql.execute(sa.delete(tags).filter_by(entry_id=found.id, tag=name))
         runs.update(sql, run, retention_due_at=time.time())
@@ -153,7 +153,7 @@ def guards(database: Database, run: RunKey, selector: Selector) -> Guards:
 
 
 def delete(database: Database, run: RunKey, selector: Selector, force: bool) -> None:
-    with database.locked(run.project.id) as sql:
+    with database.shared(run.project.id, run.name) as sql:
         found = find(sql, run, selector)
         if not force:
             _guards(sql, run, found).check(f"{run}@{found.version}")

@@ -31,7 +31,7 @@ Rule = Callable[[Holding, Writer], None]
 def editing(
     sql: sa.Connection, run: RunKey, attempt: int | None, lease_secs: float
 ) -> Iterator[tuple[Holding, Writer]]:
-    """Store what the caller makes of the run's holding. The transaction must have the project's lock."""
+    """Store what the caller makes of the run's holding. The transaction must have the run's turn."""
     found = runs.row(sql, run, lock=True)
     holding = Holding(found, lease_secs)
     columns, essence = holding.columns(), holding.essence()
@@ -55,7 +55,7 @@ def apply(
     columns = holding.columns()
     rule(holding, writer)
     if holding.columns() | {"heartbeat_at": found.heartbeat_at} != columns:
-        with database.locked(run.project.id) as sql:
+        with database.shared(run.project.id, run.name) as sql:
             with editing(sql, run, attempt, lease_secs) as (holding, writer):
                 rule(holding, writer)
             # The attempt that the writer named may just have been given back.
@@ -75,7 +75,7 @@ def open_run(
     lease_secs: float,
 ) -> tuple[RunKey, bool]:
     """Create the run, which the job then holds, or open it again. The flag says whether it is new."""
-    with database.locked(project.id) as sql:
+    with database.shared(project.id, name) as sql:
         run_id = sql.scalar(sa.select(tables.runs.c.id).filter_by(project_id=project.id, name=name))
         created = run_id is None
         run = RunKey(run_id or runs.create(sql, project, name, settings.parent, job), name, project, job)
@@ -101,7 +101,7 @@ def ensure_run(
 
 
 def change(database: Database, run: RunKey, wanted: RunChange, lease_secs: float) -> None:
-    with database.locked(run.project.id) as sql:
+    with database.shared(run.project.id, run.name) as sql:
         if runs.configure(sql, run, wanted):
             notes.note_run(sql, run.id)
         if wanted.state:
@@ -129,7 +129,7 @@ def heartbeat(database: Database, run: RunKey, beat: Heartbeat, lease_secs: floa
 def start_attempt(database: Database, run: RunKey, wanted: NewAttempt, lease_secs: float) -> Attempt:
     if wanted.resumes and not Writer(run.job, None).is_named:
         raise InvalidRequest("to resume as the run's holder, name the job in the header Milepost-Job")
-    with database.locked(run.project.id) as sql:
+    with database.shared(run.project.id, run.name) as sql:
         if repeated := attempts.started_by(sql, run, wanted.id):
             return repeated
         with editing(sql, run, None, lease_secs) as (holding, _):

@@ -8,17 +8,17 @@ import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import Page, Project
 from milepost_core.protocol.errors import NotFound, TooLarge
-from milepost_server.db.database import Database, insert_new
+from milepost_server.db.database import PROJECT, Database, insert_new, take_turn
 from milepost_server.db.journal import notes
 from milepost_server.db.paging import page
-from milepost_server.db.tables import projects
+from milepost_server.db.tables import charges, projects
 
-_CHARGE = (
-    sa.update(projects)
-    .filter_by(id=sa.bindparam("project_id"))
-    .values(used_bytes=projects.c.used_bytes + sa.bindparam("size"))
-    .returning(projects.c.used_bytes, projects.c.quota_bytes)
-)
+_UNFOLDED = sa.select(sa.func.sum(charges.c.size)).where(charges.c.project_id == projects.c.id)
+USED_BYTES = projects.c.used_bytes + sa.cast(sa.func.coalesce(_UNFOLDED.scalar_subquery(), 0), sa.BigInteger)
+
+_CHARGE = sa.insert(charges)
+_QUOTA = sa.select(projects.c.quota_bytes).filter_by(id=sa.bindparam("id"))
+_USED = sa.select(USED_BYTES).where(projects.c.id == sa.bindparam("id"))
 
 
 @dataclass(frozen=True)
@@ -56,26 +56,40 @@ def every(database: Database) -> list[ProjectKey]:
 
 
 def listing(database: Database, only: str | None, cursor: str | None, limit: int) -> Page[Project]:
-    query = sa.select(projects) if only is None else sa.select(projects).filter_by(name=only)
-    with database.read() as sql:
-        rows, following = page(sql, query, projects.c.name, cursor, limit)
-    return Page(
-        [Project(row.name, row.created_at, row.used_bytes, row.quota_bytes) for row in rows], following
+    query = sa.select(
+        projects.c.name, projects.c.created_at, USED_BYTES.label("used"), projects.c.quota_bytes
     )
+    with database.read() as sql:
+        wanted = query if only is None else query.where(projects.c.name == only)
+        rows, following = page(sql, wanted, projects.c.name, cursor, limit)
+    return Page([Project(*row) for row in rows], following)
 
 
 def charge(sql: sa.Connection, project: ProjectKey, size: int, refusing: bool = True) -> None:
-    """Count objects from when they are signed for; with a negative size, until they are condemned."""
-    used, quota = sql.execute(_CHARGE, {"project_id": project.id, "size": size}).one()
-    if refusing and size > 0 and quota is not None and used > quota:
-        raise TooLarge(
-            f"project {project.name} holds {used - size:,} bytes, and this would pass its quota, "
-            f"{quota:,}; delete checkpoints, or have the quota raised",
-            "quota_exceeded",
-        )
+    """Count objects from when they are signed for; with a negative size, until they are condemned.
+
+    Writers take turns here only if there is a quota to keep, so call it late in the transaction.
+    """
+    if refusing and size > 0 and (quota := sql.scalar(_QUOTA, {"id": project.id})) is not None:
+        take_turn(sql, project.id, PROJECT)
+        if (used := sql.execute(_USED, {"id": project.id}).scalar_one()) + size > quota:
+            raise TooLarge(
+                f"project {project.name} holds {used:,} bytes, and this would pass its quota, "
+                f"{quota:,}; delete checkpoints, or have the quota raised",
+                "quota_exceeded",
+            )
+    if size:
+        sql.execute(_CHARGE, {"project_id": project.id, "size": size})
+
+
+def fold_charges(sql: sa.Connection, project: ProjectKey, used_bytes: int | None = None) -> None:
+    """Move the charges to the project's row, or replace them by a total. The caller excludes all writers."""
+    total = sql.execute(_USED, {"id": project.id}).scalar_one() if used_bytes is None else used_bytes
+    sql.execute(sa.update(projects).filter_by(id=project.id).values(used_bytes=total))
+    sql.execute(sa.delete(charges).filter_by(project_id=project.id))
 
 
 def set_quota(database: Database, project: ProjectKey, quota_bytes: int | None) -> None:
-    with database.locked(project.id) as sql:
+    with database.shared(project.id, PROJECT) as sql:
         sql.execute(sa.update(projects).filter_by(id=project.id).values(quota_bytes=quota_bytes))
         notes.note_project(sql, project.id)

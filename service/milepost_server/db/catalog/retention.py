@@ -23,7 +23,7 @@ def prune(database: Database, run: RunKey, wanted: Prune) -> list[Verdict]:
     """Judge every entry and, unless it is a dry run, delete those that nothing keeps."""
     deleted: list[Verdict] = []
     while True:
-        # The telemetry is analysed before the project's lock is taken.
+        # The telemetry is analysed before the run's turn is taken.
         with database.read() as sql:
             before = runs.row(sql, run)
             rules = wanted.retention or runs.retention_of(before)
@@ -34,7 +34,7 @@ def prune(database: Database, run: RunKey, wanted: Prune) -> list[Verdict]:
             diverged_step = None if rules.keeps_everything() else health.diverged_at(sql, run, suspected=True)
             if wanted.dry_run:
                 return _judge(sql, run, rules, diverged_step, is_locked=False)[0]
-        with database.locked(run.project.id) as sql:
+        with database.shared(run.project.id, run.name) as sql:
             found = runs.row(sql, run)
             if (found.attempt, found.retention) != (before.attempt, before.retention):
                 continue

@@ -138,7 +138,7 @@ def configure(sql: sa.Connection, run: RunKey, wanted: RunSettings | RunChange) 
 
 
 def delete(database: Database, run: RunKey, force: bool) -> None:
-    with database.locked(run.project.id) as sql:
+    with database.shared(run.project.id, run.name) as sql:
         if not force:
             tagged = sql.scalars(sa.select(tags.c.tag).filter_by(run_id=run.id).distinct()).all()
             forks = [name for names in waiting_forks(sql, run).values() for name in names]

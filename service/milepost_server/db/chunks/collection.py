@@ -1,4 +1,4 @@
-"""The steps of collection. Each is a small transaction under the project's lock, and marking is final."""
+"""The steps of collection. Each is a small transaction that excludes writers, and marking is final."""
 
 import time
 from collections.abc import Sequence
@@ -28,6 +28,7 @@ def with_work(database: Database) -> list[ProjectKey]:
         (_objects.project_id, _objects.upload_id > 0),
         (_objects.project_id, _objects.released_at > 0),
         (_objects.project_id, _objects.delete_after <= now),
+        (tables.charges.c.project_id, sa.true()),
     ]
     with database.read() as sql:
         busy = set(sql.scalars(sa.union(*(sa.select(owner + 0).where(sign) for owner, sign in signs))))
@@ -36,10 +37,10 @@ def with_work(database: Database) -> list[ProjectKey]:
 
 def mark(database: Database, project: ProjectKey, grace_secs: float) -> None:
     """Condemn every object that nothing needs."""
-    for step in (_purge_deleted_runs, _expire, _drop_unconfirmed, _drop_holds, _mark):
+    for step in (_purge_deleted_runs, _expire, _drop_unconfirmed, _drop_holds, _mark, _fold_charges):
         more = True
         while more:
-            with database.locked(project.id) as sql:
+            with database.exclusive(project.id) as sql:
                 more = step(sql, project, grace_secs)
 
 
@@ -129,6 +130,11 @@ def _mark(sql: sa.Connection, project: ProjectKey, grace_secs: float) -> bool:
         sql, project, [row.id for row in rows if not row.held and row.digest not in bases], grace_secs
     )
     return True
+
+
+def _fold_charges(sql: sa.Connection, project: ProjectKey, grace_secs: float) -> bool:
+    projects.fold_charges(sql, project)
+    return False
 
 
 def _in(project: ProjectKey) -> sa.ColumnElement[bool]:

@@ -12,25 +12,33 @@ from milepost_server.db.catalog import entries
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
+from milepost_server.db.tables import entries as entries_table
 from milepost_server.db.tables import leases
+
+_INSERT = sa.insert(leases)
+_END = sa.delete(leases).filter_by(uid=sa.bindparam("uid"), project_id=sa.bindparam("project_id"))
+_ENTRY = sa.select(entries_table.c.id).filter_by(id=sa.bindparam("id"))
 
 
 def take(database: Database, run: RunKey, selector: Selector, lease_secs: float) -> Lease:
-    """Resolve the selector and lease its entry in one step, so that retention cannot come between."""
-    uid = secrets.token_hex(16)
-    with database.locked(run.project.id) as sql:
-        found = entries.find(sql, run, selector)
-        expires_at = time.time() + lease_secs
-        sql.execute(
-            sa.insert(leases).values(
-                uid=uid, project_id=run.project.id, entry_id=found.id, expires_at=expires_at
-            )
-        )
-        return Lease(uid, entries.describe(sql, run, [found])[0], found.manifest, lease_secs)
+    """Resolve the selector and lease its entry. It takes no lock, and so waits for no writer.
+
+    If the entry is still there once the lease is visible, whoever collects it later will see the lease.
+    """
+    while True:
+        uid = secrets.token_hex(16)
+        with database.write() as sql:
+            found = entries.find(sql, run, selector)
+            owners = {"project_id": run.project.id, "entry_id": found.id}
+            sql.execute(_INSERT, {"uid": uid, "expires_at": time.time() + lease_secs, **owners})
+        with database.read() as sql:
+            if sql.scalar(_ENTRY, {"id": found.id}):
+                return Lease(uid, entries.describe(sql, run, [found])[0], found.manifest, lease_secs)
+        end(database, run.project, uid)
 
 
 def renew(database: Database, project: ProjectKey, uid: str, lease_secs: float) -> None:
-    with database.locked(project.id) as sql:
+    with database.write() as sql:
         mine = sa.update(leases).filter_by(uid=uid, project_id=project.id)
         if not sql.execute(mine.values(expires_at=time.time() + lease_secs)).rowcount:
             raise NotFound("the lease has expired", "lease_expired")
@@ -38,7 +46,7 @@ def renew(database: Database, project: ProjectKey, uid: str, lease_secs: float) 
 
 def end(database: Database, project: ProjectKey, uid: str) -> None:
     with database.write() as sql:
-        sql.execute(sa.delete(leases).filter_by(uid=uid, project_id=project.id))
+        sql.execute(_END, {"uid": uid, "project_id": project.id})
 
 
 class Held:

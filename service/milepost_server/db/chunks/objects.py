@@ -97,7 +97,7 @@ def condemn(sql: sa.Connection, project: ProjectKey, ids: Collection[int], grace
 def note_state(
     database: Database, project: ProjectKey, item: StoredObject, damaged: bool, format: int
 ) -> None:
-    with database.locked(project.id) as sql:
+    with database.write() as sql:
         still_chosen = sa.update(objects).where(objects.c.id == item.id, objects.c.chosen.is_not(None))
         sql.execute(still_chosen.values(damaged_at=time.time() if damaged else None, format=format))
 

@@ -20,15 +20,28 @@ from milepost_server.db.tables import objects as objects_table
 
 # Every batch of a save runs these, and building a statement costs more than running it.
 _ROW = sa.select(uploads).filter_by(run_id=sa.bindparam("run_id"), request_id=sa.bindparam("request_id"))
+# Those who add to an upload share its row, and whoever closes it waits for them.
+_SHARED_ROW, _OWN_ROW = _ROW.with_for_update(read=True, key_share=True), _ROW.with_for_update()
+_RENEW = sa.update(uploads).where(
+    uploads.c.run_id == sa.bindparam("run"),
+    uploads.c.request_id == sa.bindparam("request"),
+    uploads.c.entry_id.is_(None),
+)
+_ADD_BYTES = (
+    sa.update(uploads)
+    .filter_by(id=sa.bindparam("upload_id"))
+    .values(stored_bytes=uploads.c.stored_bytes + sa.bindparam("size"))
+)
 _RESERVE = sa.insert(objects_table)
-_PENDING = sa.select(objects_table).where(
-    objects_table.c.upload_id == sa.bindparam("upload_id"),
-    objects_table.c.suffix.in_(sa.bindparam("suffixes", expanding=True)),
+_OF_UPLOAD = sa.select(objects_table).filter_by(upload_id=sa.bindparam("upload_id"))
+_PENDING = _OF_UPLOAD.where(objects_table.c.suffix.in_(sa.bindparam("suffixes", expanding=True)))
+_ARRIVED = _PENDING.order_by(objects_table.c.id).with_for_update()
+_UNCONFIRMED = (
+    _OF_UPLOAD.where(objects_table.c.digest.in_(sa.bindparam("digests", expanding=True)))
+    .order_by(objects_table.c.id)
+    .with_for_update()
 )
-_UNCONFIRMED = sa.select(objects_table).where(
-    objects_table.c.upload_id == sa.bindparam("upload_id"),
-    objects_table.c.digest.in_(sa.bindparam("digests", expanding=True)),
-)
+_FORGET = sa.delete(objects_table).where(objects_table.c.id.in_(sa.bindparam("ids", expanding=True)))
 
 
 @dataclass(frozen=True)
@@ -44,43 +57,39 @@ class UploadKey:
 class Pending:
     """An object that has been signed for and not yet confirmed."""
 
-    id: int
     suffix: str
     key: str
-    digest: str
     size: int
-    base: str | None
 
 
 def incomplete(reason: str) -> Conflict:
     return Conflict(f"{reason}; open the upload again and offer its chunks anew", "upload_incomplete")
 
 
-def row(sql: sa.Connection, upload: UploadKey) -> Any:
-    return sql.execute(_ROW, {"run_id": upload.run.id, "request_id": upload.request_id}).first()
+def row(sql: sa.Connection, upload: UploadKey, query: sa.Select[Any] = _ROW) -> Any:
+    return sql.execute(query, {"run_id": upload.run.id, "request_id": upload.request_id}).first()
 
 
-def open_row(sql: sa.Connection, upload: UploadKey) -> Any:
+def open_row(sql: sa.Connection, upload: UploadKey, query: sa.Select[Any] = _SHARED_ROW) -> Any:
     """Past `expires_at` an upload still works, until collection has closed it."""
-    found = row(sql, upload)
+    found = row(sql, upload, query)
     if found is None or found.expires_at is None:
         raise incomplete(f"upload {upload.request_id} is not open")
     return found
 
 
+def row_to_close(sql: sa.Connection, upload: UploadKey) -> Any:
+    return row(sql, upload, _OWN_ROW)
+
+
 def open_or_renew(database: Database, upload: UploadKey, lease_secs: float) -> None:
-    with database.locked(upload.run.project.id) as sql:
-        runs.row(sql, upload.run)
-        found, expires_at = row(sql, upload), time.time() + lease_secs
-        if found is None:
-            owners = {
-                "project_id": upload.run.project.id,
-                "run_id": upload.run.id,
-                "request_id": upload.request_id,
-            }
-            sql.execute(sa.insert(uploads).values(expires_at=expires_at, stored_bytes=0, **owners))
-        elif found.entry_id is None:
-            sql.execute(sa.update(uploads).filter_by(id=found.id).values(expires_at=expires_at))
+    run, expires_at = upload.run, time.time() + lease_secs
+    with database.shared(run.project.id) as sql:
+        runs.row(sql, run)
+        fresh = {"project_id": run.project.id, "run_id": run.id, "request_id": upload.request_id}
+        made = insert_new(sql, uploads).returning(uploads.c.id)
+        if not sql.scalar(made, fresh | {"expires_at": expires_at, "stored_bytes": 0}):
+            sql.execute(_RENEW, {"run": run.id, "request": upload.request_id, "expires_at": expires_at})
 
 
 def release(sql: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
@@ -92,8 +101,8 @@ def release(sql: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
 
 def abort(database: Database, upload: UploadKey, grace_secs: float) -> None:
     """What was never confirmed stops counting against the quota at once, so that the next try has room."""
-    with database.locked(upload.run.project.id) as sql:
-        if (found := row(sql, upload)) and found.entry_id is None:
+    with database.shared(upload.run.project.id) as sql:
+        if (found := row_to_close(sql, upload)) and found.entry_id is None:
             release(sql, uploads.c.id == found.id)
             unconfirmed = sql.scalars(sa.select(objects_table.c.id).filter_by(upload_id=found.id)).all()
             for ids in paging.batches(unconfirmed):
@@ -103,7 +112,7 @@ def abort(database: Database, upload: UploadKey, grace_secs: float) -> None:
 def offer(database: Database, upload: UploadKey, offered: Offer) -> OfferReply:
     """Pin every offered digest, stored or not: whichever object comes to stand for it is then safe."""
     project = upload.run.project
-    with database.locked(project.id) as sql:
+    with database.shared(project.id) as sql:
         pin(sql, open_row(sql, upload), offered.digests)
         found = objects.chosen(sql, project, offered.digests + offered.bases)
     present = {digest: found[digest].base for digest in offered.digests if objects.is_readable(found, digest)}
@@ -126,7 +135,7 @@ def reserve(
     With `reuse`, an object that the upload has asked for before keeps its key, and is charged only once.
     """
     project = upload.run.project
-    with database.locked(project.id) as sql:
+    with database.shared(project.id) as sql:
         found = open_row(sql, upload)
         pin(sql, found, [new.digest for new in wanted])
         known = objects.chosen(
@@ -161,37 +170,66 @@ def reserve(
             if suffix not in again
         ]
         if rows:
-            projects.charge(sql, project, sum(new.size for new, suffix in reserved if suffix not in again))
             sql.execute(_RESERVE, rows)
+            projects.charge(sql, project, sum(new.size for new, suffix in reserved if suffix not in again))
     return reserved, stored
 
 
 def pending(database: Database, upload: UploadKey, suffixes: Collection[str]) -> list[Pending]:
     with database.read() as sql:
-        return _pending(sql, upload, open_row(sql, upload).id, suffixes)
+        given = {"upload_id": open_row(sql, upload, _ROW).id, "suffixes": list(suffixes)}
+        return [
+            Pending(each.suffix, objects.key_of(upload.run.project, each.digest, each.suffix), each.size)
+            for each in sql.execute(_PENDING, given)
+        ]
 
 
 def confirm(database: Database, upload: UploadKey, suffixes: Collection[str], grace_secs: float) -> None:
-    """These objects are in the store. The first to arrive stands for its digest, or replaces a bad one."""
+    """These objects are in the store. The first to arrive stands for its digest, or replaces a bad one.
+
+    A chain of differences could arise only by replacing an object that another writer has just taken as a
+    base. So replacing, which is rare, excludes the other writers.
+    """
     project = upload.run.project
-    with database.locked(project.id) as sql:
-        upload_id = open_row(sql, upload).id
-        arrived = _pending(sql, upload, upload_id, suffixes)
-        found = objects.chosen(sql, project, [item.digest for item in arrived])
-        must_be_alone = objects.serving_as_bases(sql, project, [item.digest for item in arrived if item.base])
-        winners: dict[str, Pending] = {}
-        for item in arrived:
-            if not objects.is_readable(found, item.digest) and not (
-                item.base and item.digest in must_be_alone
-            ):
-                winners.setdefault(item.digest, item)
-        losers = [item.id for item in arrived if winners.get(item.digest) is not item]
-        replaced = [found[digest].id for digest in winners if digest in found]
-        objects.condemn(sql, project, losers + replaced, grace_secs)
-        won = objects_table.c.id.in_([item.id for item in winners.values()])
-        sql.execute(sa.update(objects_table).where(won).values(upload_id=None, chosen=True))
-        added = uploads.c.stored_bytes + sum(item.size for item in winners.values())
-        sql.execute(sa.update(uploads).filter_by(id=upload_id).values(stored_bytes=added))
+    for is_alone in (False, True):
+        with (database.exclusive if is_alone else database.shared)(project.id) as sql:
+            upload_id = open_row(sql, upload).id
+            arrived = sql.execute(_ARRIVED, {"upload_id": upload_id, "suffixes": list(suffixes)}).all()
+            found = objects.chosen(sql, project, [item.digest for item in arrived])
+            must_be_alone = objects.serving_as_bases(
+                sql, project, [item.digest for item in arrived if item.base]
+            )
+            wanted = [
+                item
+                for item in arrived
+                if not objects.is_readable(found, item.digest)
+                and not (item.base and item.digest in must_be_alone)
+            ]
+            replaced = {found[item.digest].id for item in wanted if item.digest in found}
+            if is_alone or not replaced:
+                objects.condemn(sql, project, replaced, grace_secs)
+                winners = _choose(sql, wanted)
+                objects.condemn(sql, project, {item.id for item in arrived} - winners.keys(), grace_secs)
+                sql.execute(_ADD_BYTES, {"upload_id": upload_id, "size": sum(winners.values())})
+                return
+
+
+def _choose(sql: sa.Connection, candidates: Sequence[Any]) -> dict[int, int]:
+    """The unique index picks each digest's object. Returns the winners' sizes, by the ids that they had.
+
+    Only an insert can lose there without an error. Writers go in order of digest, and so never deadlock.
+    """
+    if not candidates:
+        return {}
+    rows = [
+        {name: value for name, value in item._mapping.items() if name != "id"}
+        | {"upload_id": None, "chosen": True}
+        for item in sorted(candidates, key=lambda item: item.digest)
+    ]
+    chosen = set(sql.scalars(insert_new(sql, objects_table).returning(objects_table.c.suffix), rows))
+    winners = {item.id: item.size for item in candidates if item.suffix in chosen}
+    sql.execute(_FORGET, {"ids": list(winners)})
+    return winners
 
 
 def check_complete(database: Database, upload: UploadKey, digests: Sequence[str]) -> int:
@@ -215,7 +253,8 @@ def check_complete(database: Database, upload: UploadKey, digests: Sequence[str]
 def pin(sql: sa.Connection, found: Any, digests: Collection[str]) -> None:
     if digests:
         rows = [
-            {"upload_id": found.id, "project_id": found.project_id, "digest": digest} for digest in digests
+            {"upload_id": found.id, "project_id": found.project_id, "digest": digest}
+            for digest in sorted(digests)
         ]
         sql.execute(insert_new(sql, holds), rows)
 
@@ -225,14 +264,3 @@ def _asked_before(
 ) -> dict[tuple[str, int, str | None, int], str]:
     rows = sql.execute(_UNCONFIRMED, {"upload_id": upload_id, "digests": [new.digest for new in wanted]})
     return {(row.digest, row.size, row.base, row.format): row.suffix for row in rows}
-
-
-def _pending(
-    sql: sa.Connection, upload: UploadKey, upload_id: int, suffixes: Collection[str]
-) -> list[Pending]:
-    return [
-        Pending(
-            r.id, r.suffix, objects.key_of(upload.run.project, r.digest, r.suffix), r.digest, r.size, r.base
-        )
-        for r in sql.execute(_PENDING, {"upload_id": upload_id, "suffixes": list(suffixes)})
-    ]

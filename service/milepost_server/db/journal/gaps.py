@@ -27,10 +27,10 @@ def every_object(database: Database, project: ProjectKey) -> Sequence[Any]:
 
 
 def replace_objects(database: Database, project: ProjectKey, rows: Sequence[dict[str, Any]]) -> None:
-    with database.locked(project.id) as sql:
+    with database.exclusive(project.id) as sql:
         sql.execute(sa.delete(tables.objects).filter_by(project_id=project.id))
     for batch in batches(rows):
-        with database.locked(project.id) as sql:
+        with database.exclusive(project.id) as sql:
             sql.execute(sa.insert(tables.objects), batch)
 
 
@@ -46,16 +46,16 @@ def settle(database: Database, project: ProjectKey, all_read: bool) -> None:
         }
         needed = set(sql.scalars(held.distinct()))
     needed |= {stored.get(digest) for digest in needed} - {None}
-    with database.locked(project.id) as sql:
+    with database.exclusive(project.id) as sql:
         mark_absent(sql, project, needed - stored.keys())
     # Chunks that only a damaged journal entry or manifest names are better leaked than lost.
     unneeded = list(stored.keys() - needed) if all_read and UNLISTED not in needed else []
     for digests in batches(unneeded):
-        with database.locked(project.id) as sql:
+        with database.exclusive(project.id) as sql:
             objects.release(sql, project, digests)
-    with database.locked(project.id) as sql:
+    with database.exclusive(project.id) as sql:
         used = sql.scalar(sa.select(sa.func.sum(_objects.size)).where(*chosen)) or 0
-        sql.execute(sa.update(tables.projects).filter_by(id=project.id).values(used_bytes=int(used)))
+        projects.fold_charges(sql, project, int(used))
 
 
 def mark_absent(sql: sa.Connection, project: ProjectKey, digests: Collection[str]) -> None:
@@ -76,7 +76,7 @@ def absent(database: Database, project: ProjectKey) -> Sequence[str]:
 def adopt(database: Database, project: ProjectKey, header: Header, suffix: str, size: int) -> None:
     """An object has been put back for an absent digest."""
     own = {"project_id": project.id, "digest": header.digest}
-    with database.locked(project.id) as sql:
+    with database.exclusive(project.id) as sql:
         # A key that the table has is a condemned one, or one still on its way.
         unknown = sql.scalar(sa.select(_objects.id).filter_by(suffix=suffix, **own)) is None
         mine = sa.update(tables.objects).filter_by(suffix=_ABSENT, chosen=True, **own)
@@ -99,7 +99,7 @@ def unlisted(database: Database, project: ProjectKey) -> Sequence[Any]:
 
 
 def relist(database: Database, project: ProjectKey, upload: Any, digests: Collection[str]) -> None:
-    with database.locked(project.id) as sql:
+    with database.exclusive(project.id) as sql:
         if sql.execute(sa.delete(tables.holds).filter_by(upload_id=upload.id, digest=UNLISTED)).rowcount:
             uploads.pin(sql, upload, digests)
             mark_absent(sql, project, digests)

@@ -56,7 +56,7 @@ def run(
     chunks_of: ChunkLister,
 ) -> None:
     """Call it for a project's runs in the journal's order, since the last keeps a name that they share."""
-    with database.locked(key.id) as sql:
+    with database.exclusive(key.id) as sql:
         row = sql.execute(sa.select(tables.runs).filter_by(project_id=key.id, uid=uid)).first()
         if account.deleted or (row and row.name is None):
             sql.execute(sa.update(tables.runs).filter_by(project_id=key.id, uid=uid).values(name=None))
@@ -66,7 +66,7 @@ def run(
     living = [each.fields for _, each in sorted(saved.items()) if each.fields]
     for batch in batches(living, _ENTRIES_AT_A_TIME):
         _restore_entries(database, restored, batch, chunks_of)
-    with database.locked(key.id) as sql:
+    with database.exclusive(key.id) as sql:
         own = (_attempts.run_id == restored.id, _attempts.number == _entries.attempt)
         kept = sa.exists().where(*own, _attempts.last_version >= _entries.version) & ~_entries.overtaken
         since = sa.case((kept, None), else_=sa.func.coalesce(_entries.superseded_at, time.time()))
@@ -161,7 +161,7 @@ def _drop_deleted(database: Database, run: RunKey, account: Account, saved: Mapp
             if account.lacks(row.version) or manifests.get(row.version, row.manifest) != row.manifest
         ]
     for ids in batches(gone):
-        with database.locked(run.project.id) as sql:
+        with database.exclusive(run.project.id) as sql:
             entries.erase(sql, ids)
 
 
@@ -180,7 +180,7 @@ def _restore_entries(
     batch = [f for f in batch if (f["version"], f["manifest"]) in known or f["request_id"] not in seen]
     manifests = [f["manifest"] for f in batch if (f["version"], f["manifest"]) not in known]
     needs = dict(zip(manifests, chunks_of(manifests), strict=True))
-    with database.locked(run.project.id) as sql:
+    with database.exclusive(run.project.id) as sql:
         for fields in batch:
             entry_id = known.get((fields["version"], fields["manifest"])) or _insert(
                 sql, run, fields, needs[fields["manifest"]]

@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import ProjectStats, Stats
-from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.catalog.projects import USED_BYTES, ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
 from milepost_server.db.tables import entries, holds, objects, projects, runs, uploads
@@ -28,7 +28,7 @@ def of_project(database: Database, project: ProjectKey) -> ProjectStats:
 
 def of_service(database: Database) -> dict[str, int]:
     queries: dict[str, sa.Select[Any]] = {
-        "used_bytes": sa.select(sa.func.sum(projects.c.used_bytes)),
+        "used_bytes": sa.select(sa.func.sum(USED_BYTES)).select_from(projects),
         "damaged_chunks": sa.select(sa.func.count()).where(objects.c.damaged_at > 0),
         "objects_awaiting_deletion": sa.select(sa.func.count()).where(objects.c.delete_after > 0),
     }
