@@ -1,16 +1,17 @@
 """All that an integration may use beyond the public API."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from milepost._catalog import Label, Selectors, selector
 from milepost._client import download
 from milepost._client.routes import RunClient
-from milepost._distributed import ranks
-from milepost._distributed.joint import JointSave, PlannedSave
+from milepost._distributed import joint, ranks
 from milepost._load import driver, resuming
 from milepost._session.connection import Connection
 from milepost._state.backends.torch.tensors import dtype_named, from_shards
@@ -18,14 +19,16 @@ from milepost._state.capture.snapshot import snapshot
 from milepost._state.nodes import Refusal
 from milepost._versions import require_version
 from milepost.entry import CheckpointEntry, reference
-from milepost.errors import DeserializeError, InvalidRequest, RunNotFound, UnsupportedRecord
+from milepost.errors import DeserializeError, InvalidRequest, RecorderError, RunNotFound, UnsupportedRecord
 from milepost.recorder import Description, RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot
+from milepost_core.files import local
+from milepost_core.files.local import listing
 from milepost_core.format.dtypes import TensorInfo
-from milepost_core.format.tree import Item
-from milepost_core.protocol.catalog import VISITOR, Entry, Selector
+from milepost_core.format.tree import Item, Node
+from milepost_core.protocol.catalog import VISITOR, Entry, EntryDetail, Selector
 
 __all__ = [
     "Label",
@@ -35,6 +38,7 @@ __all__ = [
     "dtype_named",
     "from_shards",
     "is_storable",
+    "listing",
     "ranks",
     "require_version",
 ]
@@ -78,8 +82,7 @@ class RunHandle:
             yield from _up_to(client, name, picked.version)
 
     def file_names(self, entry: Entry) -> set[str]:
-        client, picked = self._client().checkpoint(reference(entry))
-        return {file.name for file in client.find(picked, tensor_names=True).files or []}
+        return {file.name for file in _detail(self._client(), reference(entry)).files or []}
 
     def move_tag(self, entry: Entry, tag: str, briefly: bool = False) -> None:
         self._client(briefly).tag(entry.version, tag, move=True)
@@ -92,16 +95,37 @@ class RunHandle:
     def load(self, checkpoint: str, **options: Any) -> tuple[Any, CheckpointEntry]:
         return driver.load(self._connection, *self._client().checkpoint(checkpoint), **options)
 
-    def load_files(self, checkpoint: str, folder: Path) -> CheckpointEntry:
-        return driver.load_files(self._connection, *self._client().checkpoint(checkpoint), folder, None, True)
+    def load_files(
+        self, checkpoint: str, folder: Path, only: Callable[[str], bool] | None = None, together: bool = False
+    ) -> CheckpointEntry:
+        world = ranks.world() if together else ranks.World()
+        return driver.load_files(
+            self._connection, *self._client().checkpoint(checkpoint), folder, None, True, only, world
+        )
+
+    def find(self, checkpoint: str) -> Entry:
+        client, picked = self._client().checkpoint(checkpoint)
+        return client.find(picked)
+
+    def keys(self, checkpoint: str) -> list[Any]:
+        """Those of the dict that is its record."""
+        with download.opened(*self._client().checkpoint(checkpoint), ranks.world().place) as found:
+            tree = found.view.outline.tree
+        if found.entry.kind != "record" or not isinstance(tree, Node) or tree.keys is None:
+            raise DeserializeError(f"{checkpoint} was not saved as a dict, which is what this strategy loads")
+        return tree.keys
 
     def contents(
         self, name: Label, selectors: Selectors
     ) -> tuple[CheckpointEntry, Item, Sequence[TensorInfo]]:
         """An entry, its tree as this rank should see it, and its table of tensors."""
-        with download.opened(self._client(), selector(name, selectors)) as found:
-            entry = CheckpointEntry._holding(found.entry, found.manifest)
-        return entry, driver.own_tree(found.manifest), found.manifest.tensors
+        place = ranks.world().place
+        with download.opened(self._client(), selector(name, selectors), place) as found:
+            return (
+                self.as_result(found.entry),
+                driver.tree_for(found.view, place[1]),
+                found.view.outline.tensors,
+            )
 
     # Resuming in two halves, for a framework that does the loading in between.
 
@@ -119,15 +143,27 @@ class RunHandle:
                 return entry
         raise DeserializeError(f"cannot resume from {found} or anything before it: it takes {needs}")
 
+    def agreed_origin(self, healthy: bool, fits: Callable[[Entry], bool], needs: str) -> Entry | None:
+        """As `origin`, once every rank has sent what its machine holds of an earlier job's saves."""
+        (world := ranks.world()).in_step(lambda: self._connection.session().outbox.catch_up())
+        return world.first(lambda: self.origin(healthy, fits, needs))
+
     def go_on_from(self, loaded: Entry | None) -> None:
         """Start the next attempt. Every rank must call this, once it has loaded."""
-        ranks.together(lambda: None)  # a rank that could not load never gets here
-        resuming.start_attempt(self._connection, loaded, leader=0, catch_up=True)
+        # A rank that could not load never gets here. Another may have saved since it did.
+        (world := ranks.world()).in_step(lambda: self._connection.session().outbox.catch_up())
+        resuming.start_attempt(self._connection, world, loaded, leader=0)
 
     def note_stopping(self) -> None:
         """The framework has been told to stop, so a save that is not sent soon should go to the spool."""
         if session := self._connection.unfinished():
             session.outbox.urgency = "stopping"
+
+    def rejoin(self) -> None:
+        """Go on in the attempt that processes spawned by this one have started, if any."""
+        with contextlib.suppress(RecorderError):  # then the next heartbeat does it
+            if self._connection.writable:
+                self._connection.session().heartbeat.beat()
 
     def follow(self) -> None:
         """Leave it to rank 0 to log, and to say how the run ends."""
@@ -143,15 +179,37 @@ class RunHandle:
         return snapshot(state, self.recorder.settings)
 
     def as_result(self, entry: Entry) -> CheckpointEntry:
-        return self.recorder._lazy(entry)
+        return CheckpointEntry._lazy(entry, functools.partial(_detail, self._client(), reference(entry)))
 
-    def joint_save(self, state: Any, name: Label, description: Description) -> JointSave:
-        return JointSave(
-            self._connection, lambda: self.request(name, description), lambda: self.snapshot(state)
-        )
+    def joint_save(self, state: Any, name: Label, description: Description) -> CheckpointEntry:
+        world = ranks.world()
+        return self.recorder._save(*self.recorder._part(world, state, name, description), world)
 
-    def planned_save(self, request: SaveRequest, rank: int, size: int) -> PlannedSave:
-        return PlannedSave(self._connection, request, rank, size)
+    def joint_save_later(self, state: Any, name: Label, description: Description) -> Future[CheckpointEntry]:
+        world = ranks.world()
+        return self.recorder._save_later(*self.recorder._part(world, state, name, description), world)
+
+    def save_folder(
+        self, folder: Path, name: Label, description: Description, stale: Mapping[str, object] | None = None
+    ) -> Future[CheckpointEntry]:
+        """Every rank adds its files, but for those that are still as in the `listing` that is `stale`."""
+        if (world := ranks.world()).size == 1:
+            return self.recorder.record_files_async(folder, name, **description)
+        request = joint.agree(world, self.id, lambda: self.request(name, description))
+        names = joint.own_files(world, folder, stale or {})
+        with contextlib.ExitStack() as reading:
+            files = joint.checked(world, lambda: reading.enter_context(local.reading(folder, names)))
+            return self.recorder._save_later(request, files, world)
+
+    def send_part(
+        self, state: Snapshot, request: SaveRequest, number: int, count: int
+    ) -> CheckpointEntry | None:
+        """For a framework that has planned the save, and knows by itself when all parts are sent."""
+        return self._connection.session().outbox.saves.send_part(state, joint.as_part(request, number, count))
+
+    def give_up(self, request: SaveRequest, error: Exception) -> None:
+        with contextlib.suppress(RecorderError):
+            self._client(briefly=True).give_up(request.id, str(error))
 
     def joint_load(self, state: Any, name: Label, selectors: Selectors, strict: bool) -> CheckpointEntry:
         return resuming.load_together(self._connection, state, selector(name, selectors), strict)
@@ -162,6 +220,11 @@ class RunHandle:
 
     def _client(self, briefly: bool = False) -> RunClient:
         return self._connection.client.briefly() if briefly else self._connection.client
+
+
+def _detail(client: RunClient, checkpoint: str) -> EntryDetail:
+    client, picked = client.checkpoint(checkpoint)
+    return client.find(picked, tensor_names=True)
 
 
 def _up_to(client: RunClient, name: str | None, last_version: int | None) -> Iterator[Entry]:

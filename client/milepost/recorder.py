@@ -1,5 +1,6 @@
 """The recorder: saves and loads the checkpoints of a run."""
 
+import contextlib
 import copy
 import os
 import time
@@ -9,21 +10,26 @@ from pathlib import Path
 from typing import Any, Self, SupportsFloat, TypedDict, Unpack
 
 from milepost._catalog import Catalog, Label, Selectors, label, selector
+from milepost._distributed import joint
+from milepost._distributed.ranks import JaxWorld, World
 from milepost._load import driver, resuming
 from milepost._progress import progress
 from milepost._state.capture.snapshot import snapshot
 from milepost._state.precision import PrecisionSettings, as_settings
+from milepost._state.restore.contents import world_of
 from milepost.entry import CheckpointEntry
-from milepost.errors import InvalidRequest, UnsupportedRecord
+from milepost.errors import InvalidRequest, RecorderError, UnsupportedRecord
 from milepost.run import ExperimentRun
 from milepost_core.engine.chunking import source_names
 from milepost_core.engine.deltas import Policy
 from milepost_core.engine.driver import SaveRequest
-from milepost_core.engine.tensors import Snapshot, SplitSource
+from milepost_core.engine.tensors import Snapshot
 from milepost_core.files import local
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Labels
 from milepost_core.protocol.fields import Count, Version
+
+_ALONE = World()
 
 
 class Description(TypedDict, total=False):
@@ -89,6 +95,8 @@ class RemoteCheckpointRecorder(Catalog):
 
             entry = recorder.record({"model": model, "optimizer": optimizer}, step=100, metrics={"loss": 0.2})
 
+        If it has JAX arrays that span processes, every process must make the call, and saves its own shards.
+
         Args:
             record: Tensors, containers, plain values, `Record`s and objects with `state_dict()`.
             name: A label to find it by.
@@ -98,6 +106,8 @@ class RemoteCheckpointRecorder(Catalog):
             UnsupportedRecord: A value cannot be stored exactly. The message gives its path.
             TooLarge: The save would pass the project's quota.
         """
+        if isinstance(world := world_of(record), JaxWorld):
+            return self._save(*self._part(world, record, name, description), world)
         return self._save(self._request(name, description), self._snapshot(record))
 
     def save_item(self, item: Any, name: Label = None, **description: Unpack[Description]) -> CheckpointEntry:
@@ -117,8 +127,9 @@ class RemoteCheckpointRecorder(Catalog):
             SpoolFull: The save before it can be neither sent nor spooled.
             RecorderError: An earlier background save has failed. This save is then not made.
         """
-        request, live = self._request(name, description), self._snapshot(record)
-        return self._connection.session().outbox.saves.save_later(live, request)
+        if isinstance(world := world_of(record), JaxWorld):
+            return self._save_later(*self._part(world, record, name, description), world)
+        return self._save_later(self._request(name, description), self._snapshot(record))
 
     def record_files(
         self, path: str | os.PathLike[str], name: Label = None, **description: Unpack[Description]
@@ -138,7 +149,7 @@ class RemoteCheckpointRecorder(Catalog):
         """As `record_async`, for files. Once it returns, they may be changed or deleted."""
         request = self._request(name, description)
         with local.reading(Path(path)) as files:
-            return self._connection.session().outbox.saves.save_later(files, request)
+            return self._save_later(request, files)
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait until every background save is committed, and raise the first failure not raised before.
@@ -239,14 +250,33 @@ class RemoteCheckpointRecorder(Catalog):
 
     def _snapshot(self, record: Any, convert_records: bool = True) -> Snapshot:
         state = snapshot(record, self.settings, convert_records=convert_records)
-        for index, tensor in enumerate(state.tensors):
-            if isinstance(tensor, SplitSource):
-                raise UnsupportedRecord(
-                    f"cannot store {source_names(state)[index]!r}: it is a DTensor, whose other shards "
-                    "are on other ranks. Call milepost.integrations.dcp.save or async_save on every rank"
-                )
+        if state.split:
+            raise UnsupportedRecord(
+                f"cannot store {source_names(state)[min(state.split)]!r}: other ranks have shards of it. "
+                "For a DTensor, call milepost.integrations.dcp.save or async_save on every rank"
+            )
         return state
 
-    def _save(self, request: SaveRequest, state: Snapshot) -> CheckpointEntry:
-        with progress(f"saving {self.run.name}", state.nbytes) as advance:
-            return self._connection.session().outbox.saves.save(state, request, advance)
+    def _part(
+        self, world: World, record: Any, name: Label, description: Description
+    ) -> tuple[SaveRequest, Snapshot]:
+        """The request is checked first: `state_dict()` may talk to other ranks, so all must call it."""
+        request = joint.agree(world, self._connection.opened.id, lambda: self._request(name, description))
+        return request, joint.checked(world, lambda: snapshot(record, self.settings))
+
+    def _save(self, request: SaveRequest, state: Snapshot, world: World = _ALONE) -> CheckpointEntry:
+        outbox = self._connection.session().outbox
+        try:
+            with progress(f"saving {self.run.name}", state.nbytes) as advance:
+                return world.in_step(lambda: outbox.saves.save(state, request, advance))
+        except RecorderError as error:
+            # Only a job that is stopping spools a blocking save, so otherwise the rest will never arrive.
+            if request.part and not outbox.is_stopping:
+                with contextlib.suppress(RecorderError):
+                    self._client.briefly().give_up(request.id, str(error))
+            raise
+
+    def _save_later(
+        self, request: SaveRequest, live: Snapshot, world: World = _ALONE
+    ) -> Future[CheckpointEntry]:
+        return self._connection.session().outbox.saves.save_later(live, request, world)

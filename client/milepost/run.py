@@ -10,7 +10,6 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 from milepost._client.settings import endpoint
 from milepost._session.connection import Connection
 from milepost._session.outbox import Pending
-from milepost._session.session import printable
 from milepost._telemetry.queue import TelemetryQueue
 from milepost._telemetry.scalars import capture, step_number
 from milepost._telemetry.steps import StepRecord
@@ -25,7 +24,7 @@ from milepost_core.protocol.catalog import (
     Stats,
     Verdict,
 )
-from milepost_core.protocol.fields import MetricName, Version
+from milepost_core.protocol.fields import MetricName, Version, printable
 from milepost_core.protocol.references import Address
 from milepost_core.protocol.telemetry import Analysis, Level, Message, MetricPoint, NewMessage, Thresholds
 

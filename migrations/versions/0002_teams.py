@@ -31,6 +31,24 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
 
+    op.add_column("entries", sa.Column("num_parts", sa.Integer, nullable=False, server_default="1"))
+    op.add_column("holds", sa.Column("part", sa.Integer))
+    op.add_column("holds", sa.Column("awaited", sa.Boolean))
+    op.add_column("receipts", sa.Column("failure", sa.Text))
+    op.add_column("leases", sa.Column("merged", sa.LargeBinary))
+    op.add_column("leases", sa.Column("root", sa.LargeBinary))
+    op.create_table(
+        "parts",
+        sa.Column("upload_id", _ID, nullable=False),
+        sa.Column("number", sa.Integer, nullable=False, autoincrement=False),
+        sa.Column("total", sa.Integer, nullable=False),
+        sa.Column("job", sa.Text),
+        sa.Column("request", sa.Text, nullable=False),
+        sa.Column("summary", sa.LargeBinary, nullable=False),
+        sa.PrimaryKeyConstraint("upload_id", "number", name="pk_parts"),
+        sa.ForeignKeyConstraint(["upload_id"], ["uploads.id"], "fk_parts_upload_id", ondelete="CASCADE"),
+    )
+
     op.add_column("blocks", sa.Column("broken_step", sa.BigInteger))
     op.add_column("blocks", sa.Column("uncopied_from", sa.BigInteger, server_default="0"))
     op.add_column("blocks", sa.Column("stamp", sa.BigInteger, nullable=False, server_default="0"))
@@ -50,6 +68,7 @@ def upgrade() -> None:
         ("blocks", "run_id", "broken_step"),
         ("blocks", "run_id", "attempt", "last_step"),
         ("charges", "project_id"),
+        ("leases", "merged"),
         ("messages", "uncopied"),
         ("segments", "delete_after"),
         ("segments", "run_id", "number"),

@@ -37,6 +37,7 @@ class Settings(BaseSettings):
     gc_grace_secs: float = Field(default=900, ge=0)
     gc_interval_secs: float = Field(default=60, ge=0, le=86400)
     lease_secs: float = Field(default=300, ge=1, le=86400)
+    parts_wait_secs: float = Field(default=86400, ge=0)
     url_ttl_secs: int = Field(default=900, ge=1, le=7 * 86400)
     max_upload_bytes: int = Field(default=100 << 30, ge=1)
     memory_bytes: int = Field(default=512 << 20, ge=16 << 20)

@@ -153,7 +153,7 @@ def test_no_chunk_is_sent_that_was_not_offered(mock):
     upload = Uploader(client, "0123456789")
     with pytest.raises(ServiceUnavailable, match="signs no URL"):
         write_manifest(Manifest(1, [], [], 0), upload, Scratch())
-    upload.close(abort=True)
+    upload.close(None)
     assert all("/v1/" in asked for asked, _ in mock.asked)
 
 

@@ -71,7 +71,7 @@ def test_a_tree_that_names_no_tensor_of_the_table_is_refused():
 
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(DeserializeError, match="upgrade"):
-        Manifest.unpack(b"MPMF\x02")
+        Manifest.unpack(b"MPMF\x03")
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)

@@ -1,6 +1,7 @@
 """Reading one checkpoint: a lease on it, and the load pipeline's source, by way of signed URLs."""
 
 import contextlib
+import functools
 import math
 import re
 import threading
@@ -13,13 +14,15 @@ from milepost._client.http import excerpt
 from milepost._client.routes import RunClient
 from milepost._client.transport import Refused
 from milepost.errors import IntegrityError, RecorderError
-from milepost_core.engine import loader, reader
+from milepost_core.engine import loader
 from milepost_core.engine.buffers import Buffer, Scratch
-from milepost_core.engine.reader import ChunkCache, ChunkSource
+from milepost_core.engine.reader import ChunkCache, ChunkSource, ManifestReader
 from milepost_core.engine.tensors import Write
 from milepost_core.engine.window import Attempt
 from milepost_core.format.boxes import Box
 from milepost_core.format.chunk import Bytes
+from milepost_core.format.manifest import Manifest
+from milepost_core.format.views import View
 from milepost_core.protocol.catalog import Lease, Selector
 from milepost_core.protocol.retry import repeating
 
@@ -30,10 +33,13 @@ _URLS_AT_A_TIME = 128
 class Checkpoint:
     """An entry that stays readable, whatever is deleted meanwhile."""
 
-    def __init__(self, client: RunClient, lease: Lease) -> None:
-        self.entry = lease.entry
-        self.source = _SignedChunks(client)
-        self.manifest = reader.read_manifest(self.source, lease.manifest)
+    def __init__(self, lease: Lease, source: ChunkSource, view: View) -> None:
+        self.entry, self.source, self.view = lease.entry, source, view
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        """With the chunks of every tensor, for which all the parts of a joint save are read."""
+        return self.view.locate()
 
     def read(
         self,
@@ -46,11 +52,17 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def opened(client: RunClient, selector: Selector) -> Iterator[Checkpoint]:
-    lease = client.take_lease(selector)
+def opened(
+    client: RunClient,
+    selector: Selector,
+    place: tuple[int, int] | None = None,
+    files: Callable[[str], bool] | None = None,
+) -> Iterator[Checkpoint]:
+    """`place` and `files` are those of a `JointView`."""
+    lease, source = client.take_lease(selector), _SignedChunks(client)
     try:
         with client.renewing(lambda brief: brief.renew_lease(lease.id), lease.lease_secs):
-            yield Checkpoint(client, lease)
+            yield Checkpoint(lease, source, ManifestReader(source).view(lease.manifest, place, files))
     except IntegrityError as error:
         raise IntegrityError(f"{client.address}@{lease.entry.version} cannot be read: {error}") from error
     finally:

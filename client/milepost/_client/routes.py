@@ -34,7 +34,7 @@ from milepost_core.protocol.catalog import (
     Stats,
     Verdict,
 )
-from milepost_core.protocol.fields import MAX_BATCH, Id, Name, Version
+from milepost_core.protocol.fields import MAX_BATCH, Id, Name, Version, printable, shortened
 from milepost_core.protocol.guards import Guards
 from milepost_core.protocol.references import Address, parse_checkpoint
 from milepost_core.protocol.telemetry import Analysis, Thresholds
@@ -49,12 +49,17 @@ from milepost_core.protocol.uploads import (
     NewObjects,
     Offer,
     OfferReply,
+    Part,
+    PartCommit,
+    PartFailure,
+    Progress,
     SignedPuts,
     Upload,
 )
 
 _T = TypeVar("_T")
 _PAGE_POINTS = 50_000
+_REASON_CHARACTERS = 4000
 
 
 class ServiceClient(Transport):
@@ -165,11 +170,13 @@ class RunClient(ServiceClient):
         """Opening it again renews its lease."""
         return self._call(Upload, "PUT", f"{self._path}/uploads/{upload}")
 
-    def offer(self, upload: str, offer: Offer) -> OfferReply:
-        return self._call(OfferReply, "POST", f"{self._path}/uploads/{upload}/offers", offer)
+    def offer(self, upload: str, offer: Offer, part: int | None = None) -> OfferReply:
+        return self._call(OfferReply, "POST", f"{self._path}/uploads/{upload}/offers", offer, part=part)
 
-    def sign_puts(self, upload: str, objects: list[NewObject]) -> SignedPuts:
-        return self._call(SignedPuts, "POST", f"{self._path}/uploads/{upload}/urls", NewObjects(objects))
+    def sign_puts(self, upload: str, objects: list[NewObject], part: int | None = None) -> SignedPuts:
+        return self._call(
+            SignedPuts, "POST", f"{self._path}/uploads/{upload}/urls", NewObjects(objects), part=part
+        )
 
     def confirm(self, upload: str, ids: list[str]) -> Confirmed:
         return self._call(
@@ -179,13 +186,24 @@ class RunClient(ServiceClient):
     def commit(self, upload: str, wanted: Commit) -> Entry:
         return self._call(Entry, "POST", f"{self._path}/uploads/{upload}/commit", wanted)
 
+    def commit_part(self, upload: str, part: Part, wanted: Commit) -> Progress:
+        body = PartCommit(**vars(wanted), count=part.count)
+        return self._call(Progress, "PUT", f"{self._path}/uploads/{upload}/parts/{part.number}", body)
+
+    def parts(self, upload: str) -> Progress:
+        return self._call(Progress, "GET", f"{self._path}/uploads/{upload}/parts")
+
+    def give_up(self, upload: str, reason: str) -> None:
+        body = PartFailure(shortened(printable(reason), _REASON_CHARACTERS))
+        self._request("POST", f"{self._path}/uploads/{upload}/failure", body)
+
     def abort(self, upload: str) -> None:
         self._delete(f"{self._path}/uploads/{upload}")
 
     # Loading.
 
     def take_lease(self, selector: Selector) -> Lease:
-        return self._call(Lease, "POST", f"{self._path}/leases", selector)
+        return self._call(Lease, "POST", f"{self._path}/leases", selector, parts=True)
 
     def renew_lease(self, lease: str) -> None:
         self._request("PUT", f"{_project(self.address.project)}/leases/{lease}")

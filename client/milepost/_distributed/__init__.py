@@ -1,1 +1,1 @@
-"""The ranks of a job, and the plan of which rank writes what."""
+"""The ranks of a job, and what they settle among themselves when they save and load."""

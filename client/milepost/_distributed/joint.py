@@ -1,144 +1,124 @@
-"""A save that several ranks take part in. All fill one upload, and one of them commits it."""
+"""What the ranks settle before each sends its own part of a save: one id, and that the parts fit together.
+
+While all is well they exchange only a few sums, so this takes no longer on a thousand ranks than on two.
+"""
 
 import dataclasses
-import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
-from milepost._distributed import ranks
-from milepost._distributed.metadata import Part, Pick, RankMetadata, narrow
-from milepost._distributed.plan import SavePlan
-from milepost._save.saver import ClientSave
-from milepost._session.connection import Connection
-from milepost.entry import CheckpointEntry
-from milepost.errors import InvalidRequest, RecorderError
+from milepost._distributed.ranks import World
+from milepost.errors import InvalidRequest, TooLarge, UnsupportedRecord
 from milepost_core.engine.deltas import Policy
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot
-from milepost_core.format.manifest import Manifest
-from milepost_core.format.tree import Item, Node
-from milepost_core.protocol.catalog import Entry
+from milepost_core.engine.writer import check_limits
+from milepost_core.files import local
+from milepost_core.format import manifest, members, summaries
+from milepost_core.format.summaries import MODULUS, SplitTensor, number_for
+from milepost_core.protocol.uploads import MAX_PARTS, Part
 
-_channels: weakref.WeakKeyDictionary[Connection, ranks.Channel] = weakref.WeakKeyDictionary()
-
-
-class RankSave:
-    """One rank's share of the work. The service refuses the commit unless every rank's chunks are there."""
-
-    def __init__(self, connection: Connection, request: SaveRequest, rank: int, size: int) -> None:
-        policy = Policy(request.policy.full_every, request.policy.threshold_bytes // size)
-        self._saver, self._writer = connection.saver, f"rank {rank}" if rank else ""
-        request, telemetry = (
-            dataclasses.replace(request, policy=policy),
-            connection.session().outbox.telemetry,
-        )
-        self.driver = ClientSave(connection.client, self._saver, request, telemetry)
-
-    def send(self, picks: Sequence[Pick], shards: Snapshot) -> Part:
-        self._sent, delta_from = self.driver.send(shards, self._writer)
-        return Part(picks, self._sent, delta_from)
-
-    def commit(self, plan: SavePlan, parts: Sequence[Part]) -> tuple[Entry, int]:
-        """Returns the entry, and the whole checkpoint's generation."""
-        manifest = plan.manifest(parts)
-        entry = self.driver.commit(manifest, max(part.delta_from or 0 for part in parts) or None)
-        self._saver.report(entry)
-        return entry, manifest.generation
-
-    def remember(self, entry: Entry, generation: int) -> None:
-        """With the whole checkpoint's generation, so that all ranks make their next full save together."""
-        self._saver.remember(dataclasses.replace(self._sent, generation=generation), entry)
+# To find which tensor is at fault, the balances are added up in this many sets of names.
+_SETS = 1 << 14
 
 
-class PlannedSave(RankSave):
-    """For a framework that has decided which rank writes what, and that gathers the ranks' results itself."""
-
-    def write(self, state: Snapshot) -> tuple[RankMetadata, Part]:
-        held = RankMetadata.of(state)
-        part = self.driver.run(lambda: self.send(held.picks(), narrow(state, held.picks())))
-        # Only the coordinator will learn the version, and the others need none to make their next deltas.
-        self.remember(Entry(version=0, delta_from=part.delta_from), part.manifest.generation)
-        return held, part
-
-    def finish(
-        self, results: Sequence[tuple[RankMetadata, Part] | None], nest: Callable[[Item], Item]
-    ) -> Entry:
-        """`nest` makes the checkpoint's tree from the union of what the ranks wrote."""
-        nothing = RankMetadata(Node("dict", None, [], []), []), Part([], Manifest(None, [], [], 0), None)
-        held, parts = zip(*(each or nothing for each in results), strict=True)
-        plan = SavePlan(held)
-        plan.tree, plan.ranks = nest(plan.tree), []
-        entry, generation = self.driver.run(lambda: self.commit(plan, parts))
-        self.remember(entry, generation)
-        return entry
-
-
-class JointSave:
-    """Making it settles who uploads what, on the calling thread. `deliver` may then run on any thread."""
-
-    def __init__(
-        self, connection: Connection, describe: Callable[[], SaveRequest], take: Callable[[], Snapshot]
-    ) -> None:
-        self._connection = connection
-        taken: list[Snapshot] = []
-
-        def get_ready() -> tuple[str, SaveRequest]:
-            connection.session().outbox.saves.wait()
-            return connection.opened.id, describe()
-
-        def offer() -> RankMetadata:
-            taken.append(take())
-            return RankMetadata.of(taken[0], self._channel.size)
-
-        # A round of its own: `state_dict()` may talk to the other ranks, so all must reach it or none.
-        self.request = ranks.decide(get_ready, _first_request)
-        if connection not in _channels or not _channels[connection].is_open():
-            _channels[connection] = ranks.Channel()
-        self._channel = _channels[connection]
-        self._picks = ranks.decide(offer, self._divide)
-        self.shards = narrow(taken[0], self._picks)
-
-    def deliver(self, shards: Snapshot) -> Entry:
-        """Upload this rank's shards, or a copy of them, and return once rank 0 has committed them all."""
-        save = RankSave(self._connection, self.request, self._channel.rank, self._channel.size)
-
-        def commit(parts: Sequence[Part]) -> list[tuple[Entry, int]]:
-            return [save.commit(self._plan, parts)] * len(parts)
-
-        entry, generation = save.driver.run(
-            lambda: ranks.decide(lambda: save.send(self._picks, shards), commit, self._channel)
-        )
-        save.remember(entry, generation)
-        return entry
-
-    def deliver_later(self, finish: Callable[[Entry], CheckpointEntry]) -> Future[CheckpointEntry]:
-        """Copy this rank's shards, and deliver them in the background."""
-        saves = self._connection.session().outbox.saves
-        # No rank's thread may start to wait for the others before all have made their copies.
-        all_copied: Future[None] = Future()
-
-        def deliver(copy: Snapshot) -> CheckpointEntry:
-            all_copied.result()
-            return finish(self.deliver(copy))
-
-        try:
-            future = ranks.in_step(lambda: saves.save_later(self.shards, self.request, deliver))
-        except BaseException as error:
-            all_copied.set_exception(RecorderError(f"it was not begun: {error!r}"))
-            raise
-        all_copied.set_result(None)
-        return future
-
-    def _divide(self, offered: Sequence[RankMetadata]) -> list[list[Pick]]:
-        self._plan = SavePlan(offered)
-        return self._plan.picks
-
-
-def _first_request(asked: Sequence[tuple[str, SaveRequest]]) -> list[SaveRequest]:
-    run_id, first = asked[0]
-    for rank, (other_id, request) in enumerate(asked):
-        if other_id != run_id:
+def agree(world: World, run_id: str, describe: Callable[[], SaveRequest]) -> SaveRequest:
+    """This rank's request, under the id that all share."""
+    request = world.in_step(describe)
+    if world.size == 1:
+        return request
+    purpose = run_id, request.labels.name, request.labels.step
+    total, *words = world.add([number_for(*purpose), *(secrets.randbits(32) for _ in range(4))])
+    if total != number_for(*purpose) * world.size:
+        first, *others = world.gather(purpose)
+        rank, other = next(each for each in enumerate(others, 1) if each[1] != first)
+        if other[0] != first[0]:
             raise InvalidRequest(f"rank {rank} has opened another run than rank 0; all must save to one")
-        if (request.labels.name, request.labels.step) != (first.labels.name, first.labels.step):
-            raise InvalidRequest(f"rank {rank} is saving another name or step than rank 0")
-    return [first] * len(asked)
+        raise InvalidRequest(f"rank {rank} is saving another name or step than rank 0")
+    return as_part(
+        dataclasses.replace(request, id="".join(f"{word % 2**32:08x}" for word in words)), *world.place
+    )
+
+
+def as_part(request: SaveRequest, number: int, count: int) -> SaveRequest:
+    if count > MAX_PARTS:
+        raise TooLarge(f"a save may have {MAX_PARTS:,} parts, and this has {count:,}")
+    policy = Policy(request.policy.full_every, request.policy.threshold_bytes // count)
+    return dataclasses.replace(request, policy=policy, part=Part(number, count))
+
+
+def checked(world: World, take: Callable[[], Snapshot]) -> Snapshot:
+    """This rank's snapshot, once it is known that the ranks' shards make whole tensors, within the limits."""
+
+    def take_and_check() -> tuple[Snapshot, list[SplitTensor]]:
+        check_limits(own := take())
+        return own, list(summaries.split_tensors(own.tree, own.tensors, own.split))
+
+    own, tensors = world.in_step(take_and_check)
+    balances = [tensor.balance(world.rank) for tensor in tensors]
+    boxes = {(tensor.layout, box) for tensor in tensors for box in tensor.boxes.values()}
+    files = own.files.members if own.files else []
+    # Replicas count once, so of a record only rank 0's view is added up.
+    is_shard = {index for index, of in own.split.items() if of.group == 0}
+    counted = (each for index, each in enumerate(own.tensors) if index in is_shard or not world.rank)
+    size = sum(member.size for member in files) if own.files else sum(each.nbytes for each in counted)
+    balance, box_count, file_count, size, outside = world.add(
+        [sum(balances) % MODULUS, len(boxes), len(files), size, len(own.elsewhere)]
+    )
+    if balance % MODULUS:
+        world.in_step(lambda: _refuse(_unbalanced(world, tensors, balances)))
+    if outside:
+        world.in_step(lambda: _refuse(_unheld(world, tensors, own)))
+    summaries.check_boxes(box_count)
+    members.check_count(file_count)
+    manifest.check_size(size)
+    return own
+
+
+def own_files(world: World, folder: Path, stale: Mapping[str, object]) -> list[str]:
+    """The names of the files that this rank adds. Ranks that see the same folder divide it by size.
+
+    It leaves out those that are as in the listing `stale`: another rank's disk may have a newer namesake.
+    """
+    world.add([0])  # every rank has written its files
+    listed = world.in_step(lambda: local.listing(folder) if folder.exists() else {})
+    seen = {name: each for name, each in listed.items() if each != stale.get(name)}
+    views = world.gather(
+        number_for(sorted((name.encode(errors="replace"), *each) for name, each in seen.items()))
+    )
+    if set(views) == {number_for([])}:
+        raise InvalidRequest(f"no rank has any file in {folder}")
+    peers = [rank for rank, view in enumerate(views) if view == views[world.rank]]
+    # The order ignores small changes of size, so that a file stays with the rank that has cached its bases.
+    by_size = sorted(seen, key=lambda name: (-seen[name][0].bit_length(), len(name), name))
+    return by_size[peers.index(world.rank) :: len(peers)]
+
+
+def _unbalanced(world: World, tensors: Sequence[SplitTensor], balances: Sequence[int]) -> list[SplitTensor]:
+    places, sums = [number_for(tensor.name) % _SETS for tensor in tensors], [0] * _SETS
+    for place, balance in zip(places, balances, strict=True):
+        sums[place] = (sums[place] + balance) % MODULUS
+    sums = world.add(sums)
+    return [tensor for tensor, place in zip(tensors, places, strict=True) if sums[place] % MODULUS]
+
+
+def _unheld(world: World, tensors: Sequence[SplitTensor], own: Snapshot) -> list[SplitTensor]:
+    """A tensor that only ranks outside its mesh save would balance, at nothing."""
+    keys = [number_for(tensor.name, tensor.dtype, tensor.layout) for tensor in tensors]
+    mine = {key: tensor for key, tensor in zip(keys, tensors, strict=True) if tensor.place in own.elsewhere}
+    # Ranks with the same tensors elsewhere send one list between them.
+    views = world.gather(number_for(sorted(mine)))
+    lists = world.gather(list(mine) if views.index(views[world.rank]) == world.rank else [])
+    asked = sorted({key for each in lists for key in each})
+    held = set(keys) - mine.keys()
+    holders = dict(zip(asked, world.add([key in held for key in asked]), strict=True))
+    return [tensor for key, tensor in mine.items() if not holders[key]]
+
+
+def _refuse(tensors: Sequence[SplitTensor]) -> None:
+    if tensors:
+        raise UnsupportedRecord(
+            f"cannot store {tensors[0].name!r}: the ranks' shards do not make up its shape, "
+            f"{tensors[0].layout.shape}. Every rank that has a shard of it must save it, under that name"
+        )

@@ -1,6 +1,7 @@
 """Loading a checkpoint into objects, or into files."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,23 +10,29 @@ from typing import Any
 from milepost._client import download
 from milepost._client.routes import RunClient
 from milepost._distributed import ranks
+from milepost._distributed.ranks import World
+from milepost._load import sharing
 from milepost._load.folder import StagedFolder
 from milepost._progress import progress
 from milepost._session.connection import Connection
 from milepost._state.backends.torch.memory import PinnedWorkbench
 from milepost._state.nodes import where
+from milepost._state.restore.contents import world_of
 from milepost._state.restore.plan import Restore
 from milepost._state.rng import is_rng_state
 from milepost.entry import CheckpointEntry, reference
-from milepost.errors import DeserializeError, InvalidRequest
+from milepost.errors import DeserializeError, InvalidRequest, RecorderError
 from milepost_core.engine import loader
-from milepost_core.engine.buffers import Pool
+from milepost_core.engine.buffers import Pool, Workbench
+from milepost_core.engine.reader import ChunkSource
 from milepost_core.files import layout
 from milepost_core.files.layout import Layout
-from milepost_core.format import variants
 from milepost_core.format.manifest import Manifest
 from milepost_core.format.tree import Item, Node, children
+from milepost_core.format.views import JointView, View
 from milepost_core.protocol.catalog import Selector
+
+_ALONE = World()
 
 
 def load(
@@ -33,44 +40,49 @@ def load(
     client: RunClient,
     selector: Selector,
     tree: Item = None,
-    stage: Callable[[Callable[[], Any]], Any] = lambda work: work(),
+    together: bool = False,
     **options: Any,
 ) -> tuple[Any, CheckpointEntry]:
     """`tree` stands in for the checkpoint's own, and `options` are those of `Restore`.
 
-    `stage` runs each stage. Ranks take them in step, since their objects' methods may talk to each other.
+    Ranks that load `together` take each stage in step, since their objects' methods may talk to each other.
     """
+    place = (world := world_of(options.get("into"))).place
+    world = world if together else World()
     with contextlib.ExitStack() as lease:
-        checkpoint = stage(lambda: lease.enter_context(download.opened(client, selector)))
-        manifest, entry = checkpoint.manifest, checkpoint.entry
-        if manifest.files and not any(member.format for member in manifest.files.members):
+        checkpoint = world.in_step(lambda: lease.enter_context(download.opened(client, selector, place)))
+        view, entry = checkpoint.view, checkpoint.entry
+        if view.outline.files and not any(member.format for member in view.outline.files.members):
             raise DeserializeError(f"{reference(entry)} is plain bytes with no known tensors; use load_files")
-        restore = stage(lambda: Restore(tree or own_tree(manifest), manifest.tensors, **options))
+        restore = world.in_step(
+            lambda: Restore(tree or tree_for(view, place[1]), view.outline.tensors, **options)
+        )
+        boxes = [*((index, None) for index in restore.sinks), *restore.shard_sinks]
+        manifest = world.in_step(lambda: view.locate(boxes))
         wanted = [
             *loader.into_tensors(manifest, restore.sinks),
             *loader.into_boxes(manifest, restore.shard_sinks),
         ]
         size = sum(span.length for span, _, _ in wanted)
         with progress(f"loading {reference(entry)}", size) as advance:
-            stage(lambda: _read(connection, checkpoint, wanted, advance, restore))
+            _read(connection, world, manifest, checkpoint.source, wanted, advance, restore)
     _remember(connection, client, checkpoint)
-    return stage(restore.finish), CheckpointEntry._holding(entry, manifest)
+    return world.in_step(restore.finish), _entry_of(client, checkpoint)
 
 
-def own_tree(manifest: Manifest) -> Item:
-    """The tree as this rank saved it, if there are as many ranks as then; otherwise the shared one."""
-    tree, saved = manifest.tree, manifest.ranks
-    rank, size = ranks.place() or (0, 1)
-    if len(saved) == size:
-        return variants.apply(tree, saved[rank])
+def tree_for(view: View, size: int) -> Item:
+    """The view's tree, with a warning if it has one of several values that the ranks saved."""
+    tree = view.outline.tree
+    entries = list(children(tree)) if isinstance(tree, Node) else []
     # An RngState has a warning of its own, for a rank that it cannot serve.
-    generators = (
-        [(key,) for key, value in children(tree) if is_rng_state(value)] if isinstance(tree, Node) else []
-    )
-    paths = (path[:1] for own in saved for path in variants.replaced(tree, own))
-    if parts := sorted({where(path) for path in paths if path not in generators}):
+    paths = [
+        [entries[at][0] for at in own]
+        for own in view.differing
+        if not (own and is_rng_state(entries[own[0]][1]))
+    ]
+    if places := sorted(where(tuple(path)) for path in paths):
         warnings.warn(
-            f"{len(saved)} ranks saved different values in {', '.join(parts)}. "
+            f"{view.ranks} ranks saved different values in {', '.join(places)}. "
             f"With {size} now, each gets those of the lowest rank that had them",
             stacklevel=2,
         )
@@ -84,48 +96,77 @@ def load_files(
     folder: Path,
     keys: str | Iterable[str] | None,
     overwrite: bool,
+    only: Callable[[str], bool] | None = None,
+    world: World = _ALONE,
 ) -> CheckpointEntry:
-    with download.opened(client, selector) as checkpoint:
-        manifest, entry = checkpoint.manifest, checkpoint.entry
-        layouts = layout.files_of(manifest, f"{client.address.run}-{entry.version}", keys)
-        try:
-            with (
-                contextlib.closing(
-                    StagedFolder(folder, [each.name for each in layouts], overwrite)
-                ) as staged,
-                progress(f"loading {reference(entry)}", sum(each.size for each in layouts)) as advance,
-            ):
-                _read(connection, checkpoint, _targets(layouts, staged), advance)
-                staged.publish()
-        except OSError as error:
-            raise InvalidRequest(
-                f"cannot write to {folder}: {error.strerror or error}", "cannot_write"
-            ) from error
+    """With `only`, it writes the files whose names pass. The ranks of a `world` load together."""
+    with contextlib.ExitStack() as stack:
+
+        def prepare() -> tuple[download.Checkpoint, list[Layout], StagedFolder | None]:
+            found = stack.enter_context(download.opened(client, selector, ranks.world().place, only))
+            every = layout.files_of(found.manifest, f"{client.address.run}-{found.entry.version}", keys)
+            layouts = [each for each in every if only is None or only(each.name)]
+            if clashing := [each.name for each in layouts if each.name in found.view.clashing]:
+                message = (
+                    f"ranks saved different files as {', '.join(clashing[:5])}; these are the lowest rank's"
+                )
+                warnings.warn(message, stacklevel=2)
+            with _writing(folder):
+                staged = StagedFolder(folder, [each.name for each in layouts], overwrite) if layouts else None
+            return found, layouts, staged and stack.enter_context(contextlib.closing(staged))
+
+        checkpoint, layouts, staged = world.in_step(prepare)
+        size = sum(each.size for each in layouts)
+        with _writing(folder), progress(f"loading {reference(checkpoint.entry)}", size) as advance:
+            wanted = _targets(layouts, staged) if staged else iter(())
+            _read(connection, world, checkpoint.manifest, checkpoint.source, wanted, advance)
+            world.in_step(staged.publish if staged else lambda: None)
     _remember(connection, client, checkpoint)
-    return CheckpointEntry._holding(entry, manifest)
+    return _entry_of(client, checkpoint)
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, RecorderError):
+            raise
+        raise InvalidRequest(
+            f"cannot write to {folder}: {error.strerror or error}", "cannot_write"
+        ) from error
 
 
 def _read(
     connection: Connection,
-    checkpoint: download.Checkpoint,
+    world: World,
+    manifest: Manifest,
+    source: ChunkSource,
     wanted: Iterable[loader.Target],
     advance: Callable[[int], None],
     restore: Restore | None = None,
 ) -> None:
     """It works in the memory that the last save has left, and lets go of it: few jobs load twice."""
     saver, device = connection.saver, restore and restore.cuda_device
-    with saver.scratch.lend() as scratch:
-        loader.read(
-            checkpoint.manifest,
-            wanted,
-            checkpoint.source,
-            saver.cache,
-            scratch,
-            advance,
-            is_thread_bound=bool(restore and restore.is_thread_bound),
-            workbenches=None if device is None else Pool(lambda: PinnedWorkbench(device)),
-        )
+    is_thread_bound = bool(restore and restore.is_thread_bound)
+    benches: Pool[Workbench] | None = None if device is None else Pool(lambda: PinnedWorkbench(device))
+
+    def read(targets: Iterable[loader.Target], source: ChunkSource) -> None:
+        with saver.scratch.lend() as scratch:
+            loader.read(manifest, targets, source, saver.cache, scratch, advance, is_thread_bound, benches)
+
+    sharing.read_together(world, manifest, wanted, source, saver.cache, read)
     saver.free_memory()
+
+
+def _entry_of(client: RunClient, checkpoint: download.Checkpoint) -> CheckpointEntry:
+    """The reader of a joint save may have seen only some of its names."""
+    entry = checkpoint.entry
+    if isinstance(checkpoint.view, JointView):
+        return CheckpointEntry._lazy(
+            entry, functools.partial(client.find, Selector(version=entry.version), True)
+        )
+    return CheckpointEntry._holding(entry, checkpoint.view.baseline)
 
 
 def _targets(layouts: Sequence[Layout], staged: StagedFolder) -> Iterator[loader.Target]:
@@ -141,4 +182,6 @@ def _targets(layouts: Sequence[Layout], staged: StagedFolder) -> Iterator[loader
 def _remember(connection: Connection, client: RunClient, checkpoint: download.Checkpoint) -> None:
     """Later saves make deltas against what was loaded. Chunks are shared only within a project."""
     if connection.writable and client.address.project == connection.client.address.project:
-        connection.saver.remember(checkpoint.manifest, checkpoint.entry)
+        connection.saver.remember(
+            checkpoint.view.baseline, checkpoint.entry.version, checkpoint.entry.delta_from
+        )

@@ -1,12 +1,12 @@
 """Resuming a run: finding where to go on from, loading it, and starting the next attempt."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
-from milepost._distributed import ranks
+from milepost._distributed.ranks import World
 from milepost._load.driver import load
 from milepost._session.connection import Connection
+from milepost._state.restore.contents import world_of
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import CheckpointNotFound, InvalidRequest
 from milepost_core.protocol.catalog import Entry, Selector
@@ -22,52 +22,47 @@ def resume(connection: Connection, into: Any, selector: Selector, strict: bool) 
         connection.session().outbox.catch_up()
         return connection.opened.id
 
-    leader = ranks.together(catch_up).index(connection.opened.id)
-    leads = leader == ranks.rank()
+    world = world_of(into)
+    leader = world.together(catch_up).index(connection.opened.id)
+    leads = leader == world.rank
     tried: str | None = None
 
     def once() -> CheckpointEntry | None:
         nonlocal tried
-        origin = ranks.together(lambda: find_origin(connection, selector) if leads else None)[leader]
+        origin = world.together(lambda: find_origin(connection, selector) if leads else None)[leader]
         if origin is None and tried:  # the objects may hold its values, so this is no fresh start
             raise CheckpointNotFound(f"{tried} was deleted while it was being loaded")
         tried = origin
         entry = None if origin is None else _restore(connection, origin, into, strict, resuming=True)
-        start_attempt(connection, entry, leader)
+        start_attempt(connection, world, entry, leader)
         return entry
 
     # While it loads, a job that is still saving may have retention delete the checkpoint.
     return repeating(once, CheckpointNotFound)
 
 
-def start_attempt(connection: Connection, loaded: Entry | None, leader: int, catch_up: bool = False) -> None:
-    """Go on from what every rank has loaded. `catch_up` first sends what was written meanwhile."""
-    leads = leader == ranks.rank()
+def start_attempt(connection: Connection, world: World, loaded: Entry | None, leader: int) -> None:
+    """Go on from what every rank has loaded."""
+    leads = leader == world.rank
 
     def start() -> tuple[str, int]:
-        if catch_up:
-            connection.session().outbox.catch_up()
         own = loaded.version if loaded and loaded.run == str(connection.client.address) else None
         number = connection.start_attempt(own, resumes=True).number
         connection.join_attempt(number)
         return connection.job.id, number
 
-    started = ranks.together(lambda: start() if leads else None)[leader]
+    started = world.together(lambda: start() if leads else None)[leader]
     if started and not leads:
         connection.follow(*started)
 
 
 def load_together(connection: Connection, into: Any, selector: Selector, strict: bool) -> CheckpointEntry:
     """Rank 0 picks the version, and every rank loads it."""
-
-    def pick(runs: Sequence[str]) -> list[str]:
-        if len(set(runs)) > 1:
-            raise InvalidRequest("the ranks have opened different runs; all must load from one")
-        return [reference(connection.client.find(selector))] * len(runs)
-
-    return _restore(
-        connection, ranks.decide(lambda: connection.opened.id, pick), into, strict, resuming=False
-    )
+    world = world_of(into)
+    if len(set(world.gather(connection.opened.id))) > 1:
+        raise InvalidRequest("the ranks have opened different runs; all must load from one")
+    picked = world.first(lambda: reference(connection.client.find(selector)))
+    return _restore(connection, picked, into, strict, resuming=False)
 
 
 def find_origin(connection: Connection, selector: Selector) -> str | None:
@@ -98,9 +93,7 @@ def find_origin(connection: Connection, selector: Selector) -> str | None:
 
 def _restore(connection: Connection, origin: str, into: Any, strict: bool, resuming: bool) -> CheckpointEntry:
     client, picked = connection.client.checkpoint(origin)
-    tree, entry = load(
-        connection, client, picked, stage=ranks.in_step, into=into, strict=strict, resuming=resuming
-    )
+    tree, entry = load(connection, client, picked, together=True, into=into, strict=strict, resuming=resuming)
     if tree is not into:
         raise InvalidRequest(f"a {type(into).__name__} cannot be restored in place; put it in a dict")
     return entry

@@ -79,8 +79,11 @@ class SendQueue(abc.ABC, Generic[_T]):
     def _send(self, task: _T) -> Any:
         """Deliver a task, from wherever it lies. Doing so twice must store it once."""
 
-    def _tick(self) -> None:
-        """Runs on the queue's thread every second or so."""
+    def _tick(self) -> float | None:
+        """Runs on the queue's thread every second or so, or after the seconds that it returns."""
+
+    def _delivered(self, task: _T, result: Any) -> None:
+        task.settle(result)
 
     def start(self) -> None:
         self._thread.start()
@@ -176,10 +179,10 @@ class SendQueue(abc.ABC, Generic[_T]):
         while not self._stopped:
             if not self._tasks:
                 self._outage.end(self)
-            self._tick()
             self._wake.clear()
+            pause = min(self._tick() or _TICK_SECS, _TICK_SECS)
             if self._stopped or not self._tasks:
-                self._wake.wait(0 if self._stopped else _TICK_SECS)
+                self._wake.wait(0 if self._stopped else pause)
             elif self._try(self._tasks[0]):
                 pauses = retry.pauses(first=1)
             else:
@@ -195,8 +198,8 @@ class SendQueue(abc.ABC, Generic[_T]):
         try:
             result = self._send(task)
         except Exception as error:
-            if task.can_be_spooled and (passing := _passing(error)):
-                self._hold_up(passing)
+            if problem := retry.passing(error):
+                self._hold_up(problem)
                 return False
             if not isinstance(error, FileNotFoundError):
                 task.dispose(delivered=False)
@@ -204,7 +207,7 @@ class SendQueue(abc.ABC, Generic[_T]):
             self._fail(task, error)
         else:
             task.dispose(delivered=True)
-            task.settle(result)
+            self._delivered(task, result)
         self.progress_at, self._furthest = time.monotonic(), 0
         with self._changed:
             self._tasks.popleft()
@@ -238,12 +241,3 @@ class SendQueue(abc.ABC, Generic[_T]):
         if not task.inherited:
             self.failures.append(error)
         task.settle(error)
-
-
-def _passing(error: Exception) -> RecorderError | None:
-    """The problem to report, if another try could succeed."""
-    if isinstance(error, ServiceUnavailable | AuthError):
-        return error
-    if isinstance(error, OSError | MemoryError) and not isinstance(error, FileNotFoundError):
-        return ServiceUnavailable(f"this machine cannot send it now: {error!r}")
-    return None

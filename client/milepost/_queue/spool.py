@@ -24,7 +24,8 @@ from milepost_core.protocol.references import Address
 
 SAVE, LOG, REFUSED = ".save", ".log", ".refused"
 
-_MAGIC = b"MPSP\x01"
+# A version byte follows. Only a part of a joint save needs 2, which keeps it from older releases.
+_MAGIC, _VERSIONS = b"MPSP", (1, 2)
 _DIGEST_BYTES = 32
 _ORIGIN, _LOCK = "run.json", "lock"
 _ABANDONED_SECS = 86400
@@ -119,19 +120,23 @@ class Spool:
                     os.utime(self.folder / _ORIGIN)
 
     def write(
-        self, number: int, suffix: str, body: Callable[[], tuple[int, Iterable[bytes | memoryview]]]
+        self,
+        number: int,
+        suffix: str,
+        body: Callable[[], tuple[int, Iterable[bytes | memoryview]]],
+        version: int,
     ) -> Path:
         """Store a body, which is a size and the parts, with a digest that `open_body` will check."""
         path = self.folder / f"{number:012d}{suffix}"
         try:
             try:
-                self._write(path, *body())
+                self._write(path, version, *body())
             except OSError as error:
                 if error.errno in (errno.EDQUOT, errno.ENOSPC):  # a user's quota shows in no free space
                     self._disk.empty_cache()
                 elif error.errno != errno.ENOENT:
                     raise
-                self._write(path, *body())
+                self._write(path, version, *body())
         except OSError as error:
             raise SpoolFull(
                 f"the spool in {self.root} cannot take {body()[0]:,} bytes more: {error}"
@@ -158,11 +163,11 @@ class Spool:
                 self._ownership.release()
                 self._ownership = None
 
-    def _write(self, path: Path, size: int, parts: Iterable[bytes | memoryview]) -> None:
+    def _write(self, path: Path, version: int, size: int, parts: Iterable[bytes | memoryview]) -> None:
         digest = blake3.blake3()
         self._claim()
-        with self._disk.creating(path, len(_MAGIC) + size + _DIGEST_BYTES) as file:
-            file.write(_MAGIC)
+        with self._disk.creating(path, len(_MAGIC) + 1 + size + _DIGEST_BYTES) as file:
+            file.write(_MAGIC + bytes([version]))
             for part in parts:
                 digest.update(part)
                 file.write(part)
@@ -201,8 +206,8 @@ def open_body(path: Path, on_part: Callable[[], None] = lambda: None) -> tuple[B
     """A spooled file, checked and positioned at its body, and the body's size."""
     with contextlib.ExitStack() as on_error:
         file = on_error.enter_context(path.open("rb"))
-        size = left = os.fstat(file.fileno()).st_size - len(_MAGIC) - _DIGEST_BYTES
-        if file.read(len(_MAGIC)) != _MAGIC:
+        size = left = os.fstat(file.fileno()).st_size - len(_MAGIC) - 1 - _DIGEST_BYTES
+        if file.read(len(_MAGIC) + 1) not in [_MAGIC + bytes([version]) for version in _VERSIONS]:
             raise IntegrityError(f"{path} is damaged, or was written by a newer Milepost")
         digest = blake3.blake3()
         while left > 0 and (part := file.read(min(left, 1 << 20))):
@@ -211,6 +216,6 @@ def open_body(path: Path, on_part: Callable[[], None] = lambda: None) -> tuple[B
             on_part()
         if file.read() != digest.digest():
             raise IntegrityError(f"{path} is damaged")
-        file.seek(len(_MAGIC))
+        file.seek(len(_MAGIC) + 1)
         on_error.pop_all()
     return file, size

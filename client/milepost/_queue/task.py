@@ -21,7 +21,8 @@ class _AlreadySent(Exception):
 
 class Task(abc.ABC):
     suffix: ClassVar[str]
-    # A task that cannot wait in the spool does not wait in its queue either: it has a single try.
+    # The version of the spool's format that its body needs.
+    version = 1
     can_be_spooled = True
 
     def __init__(self, spool: Spool, what: str, path: Path | None = None) -> None:
@@ -68,7 +69,7 @@ class Task(abc.ABC):
 
         with self._spilling, contextlib.suppress(_AlreadySent):
             if self.can_be_spooled and self.in_memory:
-                self.path = self._spool.write(self._number, self.suffix, body)
+                self.path = self._spool.write(self._number, self.suffix, body, self.version)
 
     def settle(self, outcome: Any) -> None:
         """Resolve the future with a result or an error, unless that has been done."""

@@ -19,6 +19,7 @@ from milepost_core.engine.driver import MAX_BASELINES, OpenUpload, SaveDriver, S
 from milepost_core.engine.tensors import Snapshot
 from milepost_core.format.manifest import Manifest
 from milepost_core.protocol.catalog import Entry, Selector
+from milepost_core.protocol.uploads import Commit, Part
 
 _log = logging.getLogger("milepost")
 
@@ -40,13 +41,13 @@ class Saver:
     def free_memory(self) -> None:
         self.scratch.clear()
 
-    def remember(self, manifest: Manifest, entry: Entry) -> None:
+    def remember(self, manifest: Manifest, version: int, delta_from: int | None) -> None:
         """The next save of these tensors will follow this checkpoint, which was just saved or loaded."""
         self._recalled = True
-        new = Baseline(manifest, entry.version, entry.delta_from)
+        new = Baseline(manifest, version, delta_from)
         self._baselines = [new, *(old for old in self._baselines if not new.replaces(old))][:MAX_BASELINES]
 
-    def baselines(self, client: RunClient, may_be_delta: bool) -> list[Baseline]:
+    def baselines(self, client: RunClient, may_be_delta: bool, part: Part | None) -> list[Baseline]:
         """A process that has neither saved nor loaded may still have the run's last bases in its cache."""
         if not self._recalled and may_be_delta and not self.cache.is_empty():
             recent = list(itertools.islice(client.entries(True, MAX_BASELINES), MAX_BASELINES))
@@ -56,11 +57,17 @@ class Saver:
             for source in sources:
                 with (
                     contextlib.suppress(NotFound, IntegrityError, DeserializeError),
-                    download.opened(*source) as old,
+                    download.opened(*source, (part.number, part.count) if part else None) as old,
                 ):
-                    self.remember(old.manifest, old.entry)
+                    self.remember(old.view.baseline, old.entry.version, old.entry.delta_from)
             self._recalled = True
         return self._baselines
+
+    def joined(self, entry: Entry) -> None:
+        """A part is remembered when it has been sent, which is before its save has a version."""
+        for baseline in self._baselines:
+            baseline.full_version = baseline.full_version or entry.delta_from or entry.version
+        self.report(entry)
 
     def report(self, entry: Entry) -> None:
         """Tell the user what the service said of a save: that it is superseded, and each warning once."""
@@ -86,18 +93,18 @@ class ClientSave(SaveDriver):
         super().__init__(request, saver.cache, saver.scratch, resumable)
         self._client, self._saver, self._telemetry = client, saver, telemetry
 
-    def commit(self, manifest: Manifest, delta_from: int | None) -> Entry:
-        if self._telemetry:
-            self._telemetry.settle()
-        entry = super().commit(manifest, delta_from)
-        if manifest is self.sent:  # each rank of a joint save remembers its own part instead
-            self._saver.remember(manifest, entry)
-        if self._client.job:
-            self._client.job.note_time(entry.created_at)
-        return entry
-
     def _open(self) -> OpenUpload:
-        return Uploader(self._client, self.request.id, lambda: self.advance(0))
+        return Uploader(self._client, self.request.id, self.request.part, lambda: self.advance(0))
 
     def _baselines(self, snapshot: Snapshot) -> Sequence[Baseline]:
-        return self._saver.baselines(self._client, snapshot.nbytes > self.request.policy.threshold_bytes)
+        may_be_delta = snapshot.nbytes > self.request.policy.threshold_bytes
+        return self._saver.baselines(self._client, may_be_delta, self.request.part)
+
+    def _commit(self, upload: OpenUpload, manifest: Manifest, wanted: Commit) -> Entry | None:
+        if self._telemetry:
+            self._telemetry.settle()
+        entry = upload.commit(wanted)
+        self._saver.remember(manifest, entry.version if entry else 0, wanted.delta_from)
+        if entry and self._client.job:
+            self._client.job.note_time(entry.created_at)
+        return entry

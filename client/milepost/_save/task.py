@@ -16,13 +16,13 @@ import orjson
 from milepost._queue import spool
 from milepost._queue.spool import Spool
 from milepost._queue.task import Task
-from milepost.entry import CheckpointEntry
 from milepost.errors import IntegrityError
 from milepost_core.engine.buffers import Buffer
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot, TensorSource
 from milepost_core.format import dtypes, tree
 from milepost_core.format.chunk import Bytes
+from milepost_core.format.manifest import unpack_split
 from milepost_core.format.members import Files
 from milepost_core.protocol import wire
 
@@ -30,21 +30,13 @@ _PART_BYTES = 4 << 20
 
 
 class SaveTask(Task):
-    """It can move from memory to the spool even while it is being sent.
-
-    A joint save brings its own `deliver`. It cannot be spooled, since no rank could send it again alone.
-    """
+    """It can move from memory to the spool even while it is being sent."""
 
     suffix = spool.SAVE
 
-    def __init__(
-        self,
-        folder: Spool,
-        source: tuple[SaveRequest, Snapshot] | Path,
-        deliver: Callable[[Snapshot], CheckpointEntry] | None = None,
-    ) -> None:
-        self.deliver, self.can_be_spooled = deliver, deliver is None
+    def __init__(self, folder: Spool, source: tuple[SaveRequest, Snapshot] | Path) -> None:
         self.request = None if isinstance(source, Path) else source[0]
+        self.version = 2 if self.request and self.request.part else 1
         self._spooled: _SpooledSave | None = None
         # It guards where the bytes are, and the counts of threads that are reading the spool and the memory.
         self._moving, self._readers = threading.Condition(), {"memory": 0, "spool": 0}
@@ -119,6 +111,7 @@ class SaveTask(Task):
                 "tree": snapshot.tree,
                 "tensors": table,
                 "files": snapshot.files and snapshot.files.pack(),
+                "split": list(snapshot.split.items()),
             }
         )
         head = len(head).to_bytes(8, "little") + head
@@ -147,7 +140,12 @@ class _SpooledSave:
             )
             start += tensors[-1].nbytes
         files = head["files"] and Files.unpack(head["files"], [tensor.nbytes for tensor in tensors])
-        self.snapshot = Snapshot(tree.parse(head["tree"], len(tensors)), tensors, files)
+        self.snapshot = Snapshot(
+            tree.parse(head["tree"], len(tensors)),
+            tensors,
+            files,
+            unpack_split(head.get("split", ()), tensors),
+        )
 
     def _read(self, start: int, offset: int, out: memoryview) -> None:
         if os.preadv(self.file.fileno(), [out], start + offset) != len(out):

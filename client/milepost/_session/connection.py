@@ -109,7 +109,7 @@ class Connection:
     def follow(self, job_id: str, attempt: int) -> None:
         """Become part of another rank's job, which logs and says how the run ends."""
         heartbeat = self.session().heartbeat
-        if self.job.trains and self.job.id not in (job_id, VISITOR):
+        if heartbeat.leads and self.job.trains and self.job.id not in (job_id, VISITOR):
             self.client.release()  # this rank may have been the one to make it
         heartbeat.leads = False
         self.join_attempt(attempt)

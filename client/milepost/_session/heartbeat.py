@@ -71,7 +71,8 @@ class Heartbeat:
             self._cancelled = True
             raise
         job.note_time(reply.now)
-        job.trains |= reply.standing == "holder"
+        if reply.standing == "holder":  # a process that this one has spawned may have resumed for the job
+            job.trains, job.attempt = True, reply.attempt
         self._is_old_cancellation &= reply.state == "cancelled" and reply.standing != "holder"
         self._cancelled |= reply.state == "cancelled" and not self._is_old_cancellation
         if job.trains and reply.standing != self._standing:

@@ -1,5 +1,6 @@
 """All that one process has yet to send to one run."""
 
+import contextlib
 import logging
 import socket
 import threading
@@ -54,6 +55,10 @@ class Outbox:
         self._closed, self._watching, self._opened_at = threading.Event(), threading.Lock(), time.monotonic()
         threading.Thread(target=self._watch, name="milepost-watchdog", daemon=True).start()
 
+    @property
+    def is_stopping(self) -> bool:
+        return self.urgency == "stopping" or signals.raised_since(self._opened_at)
+
     def adopt_orphans(self) -> list[Spool]:
         """Queue what dead processes left in the spool for this run. Returns the spools of living ones."""
         others = []
@@ -92,7 +97,10 @@ class Outbox:
         spooled = sum(spool.size() for spool in (self._spool, *self._adopted))
         problem = self.saves.problem or self.telemetry.problem
         return Pending(
-            len(saves), len(logs) + bool(self.telemetry.buffer), spooled, str(problem) if problem else None
+            len(saves) + len(self.saves.waiting),
+            len(logs) + bool(self.telemetry.buffer),
+            spooled,
+            str(problem) if problem else None,
         )
 
     def close(self, timeout: float | None = None) -> None:
@@ -103,6 +111,8 @@ class Outbox:
             for queue in (self.saves, self.telemetry):
                 self.telemetry.pack()  # a save's callback may have logged
                 queue.drain(self._client.retry_secs, timeout)
+                with contextlib.suppress(TimeoutError):
+                    self.saves.waiting.wait(timeout)
         except (RecorderError, TimeoutError) as error:
             cause = error if isinstance(error, RecorderError) else ServiceUnavailable(str(error))
             unsent = type(cause)(f"{cause}. {self._shut()}", cause.code)
@@ -124,13 +134,14 @@ class Outbox:
         self._spill()
         for task in self.saves.tasks():
             task.settle(ServiceUnavailable(f"{task.what} was not stored when the run was closed"))
+        self.saves.waiting.abandon()
         full = self._spill()  # with what their callbacks have logged
         with self._watching:
             for spool in (self._spool, *self._adopted):
                 spool.close()
         saves, logs = self.saves.tasks(), self.telemetry.tasks()
         if lost := ", ".join(dict.fromkeys(task.what for task in saves + logs if task.in_memory)):
-            return f"This is lost, because {full or 'a save of several ranks cannot be spooled'}: {lost}"
+            return f"This is lost, because {full}: {lost}"
         return (
             f"{len(saves)} save(s) and {len(logs)} batch(es) of telemetry wait in {self._spool.root}; "
             "the run's next process on this machine will send them, or `milepost sync`"
@@ -160,7 +171,7 @@ class Outbox:
 
     def _spool_overdue(self) -> None:
         """Saves go first. The telemetry is not packed here, since that may wait for a device that hangs."""
-        urgency = "stopping" if signals.raised_since(self._opened_at) else self.urgency
+        urgency = "stopping" if self.is_stopping else self.urgency
         self.saves.spool_overdue(urgency)
         for task in self.telemetry.tasks():
             if self.telemetry.is_overdue(task, urgency):

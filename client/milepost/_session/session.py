@@ -14,7 +14,7 @@ from milepost._session.heartbeat import Heartbeat
 from milepost._session.outbox import Outbox
 from milepost.errors import RecorderError
 from milepost_core.protocol.catalog import RunChange
-from milepost_core.protocol.fields import shortened
+from milepost_core.protocol.fields import printable, shortened
 
 # After Ctrl-C, the user is waiting; what is not sent by then goes to the spool.
 _INTERRUPTED_SECS = 3
@@ -94,8 +94,3 @@ class Session:
             )
             with self.heartbeat.lock:
                 client.change(change)
-
-
-def printable(text: str) -> str:
-    """Text that both JSON and SQL can hold."""
-    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()

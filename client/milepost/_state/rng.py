@@ -37,8 +37,8 @@ class RngState:
                 state["cuda"] = [each.numpy() for each in torch.cuda.get_rng_state_all()]
             if torch.backends.mps.is_available():
                 state["mps"] = torch.mps.get_rng_state().numpy()
-        if place := ranks.place():
-            state["rank"], state["world_size"] = place
+        if ranks.in_group():
+            state["rank"], state["world_size"] = ranks.world().place
         state["extras"] = [{"kind": generator_kind(each), "state": _get(each)} for each in self._extras]
         return state
 
@@ -47,7 +47,7 @@ class RngState:
 
         Loaded into an RngState, it gives each rank its own back.
         """
-        first, *others = ranks.together(self.state_dict)
+        first, *others = ranks.world().together(self.state_dict)
         return {**first, "other_ranks": others}
 
     def _mismatch(self, state: Any) -> str | None:

@@ -51,7 +51,7 @@ def show(checkpoint: CheckpointName, everything: _All = False, as_json: AsJson =
     """Show a checkpoint, with its files and tensors."""
     client, found = resolve(checkpoint)
     with download.opened(client, Selector(version=found.version)) as opened:
-        entry, tensors = detail_of(opened.entry, opened.manifest), opened.manifest.named_tensors()
+        entry, tensors = detail_of(opened.entry, opened.view.outline), opened.view.outline.named_tensors()
     if as_json:
         described = [{"name": name, "dtype": t.dtype, "shape": t.shape} for name, t in tensors.items()]
         print_json({**vars(entry), "tensors": described})

@@ -47,6 +47,7 @@ def push(
         client = ServiceClient(settings.endpoint()).run(address).as_visitor(found.id)
         saver = Saver(Cache(Disk.configured()), found.parent)
         stored = ClientSave(client, saver, SaveRequest(labels)).save(files, advance)
+    assert stored is not None
     entry = detail_of(stored, files)
     for notice in entry.warnings:
         warn(notice.detail)

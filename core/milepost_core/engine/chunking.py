@@ -17,6 +17,8 @@ TINY_BYTES = 256 << 10
 SMALL_BYTES, _MANY = CHUNK_BYTES // 2, 8
 _MEAN_GROUP_BYTES = 4 << 20
 _MAX_SECTIONS = 16
+# Stored slots begin with an empty word. Without it, no save would find its bases in an older manifest.
+_SLOT_PREFIX = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,8 @@ def source_names(snapshot: Snapshot) -> list[str]:
     names: dict[int, str] = {}
     for name, _, node in tree.named_nodes(snapshot.tree):
         names.setdefault(node.detail["index"], name)
+    for index, of in snapshot.split.items():
+        names.setdefault(index, f"{names.get(of.tensor, '')}#{index - of.tensor}")
     return [tensor.key or names.get(index, "") for index, tensor in enumerate(snapshot.tensors)]
 
 
@@ -41,11 +45,8 @@ def is_small(tensor: TensorSource) -> bool:
     return tensor.nbytes < SMALL_BYTES
 
 
-def cut(tensors: Sequence[TensorSource], names: Sequence[str], moving: Set[int], writer: str) -> list[Cut]:
-    """Cut large tensors up and group small ones, keeping the `moving` apart from the rest.
-
-    `writer` keeps apart the slots of ranks that each have a shard under the same name.
-    """
+def cut(tensors: Sequence[TensorSource], names: Sequence[str], moving: Set[int]) -> list[Cut]:
+    """Cut large tensors up and group small ones, keeping the `moving` apart from the rest."""
     sizes = [tensor.nbytes for tensor in tensors]
 
     def families(indexes: list[int]) -> list[list[Piece]]:
@@ -69,11 +70,11 @@ def cut(tensors: Sequence[TensorSource], names: Sequence[str], moving: Set[int],
         step = max(CHUNK_BYTES // itemsize, 1) * itemsize
         for offset in range(0, 0 if index in grouped else sizes[index], step):
             piece = Piece(index, offset, min(step, sizes[index] - offset))
-            slot = slot_of([writer, tensor.dtype, names[index], str(offset)])
+            slot = slot_of([_SLOT_PREFIX, tensor.dtype, names[index], str(offset)])
             cuts.append(Cut(slot, tensor.dtype, [piece], piece.length))
     for group in groups:
         dtype = tensors[group[0].tensor].dtype
-        slot = slot_of([writer, dtype, *(f"{names[piece.tensor]}:{piece.length}" for piece in group)])
+        slot = slot_of([_SLOT_PREFIX, dtype, *(f"{names[piece.tensor]}:{piece.length}" for piece in group)])
         cuts.append(Cut(slot, dtype, group, sum(piece.length for piece in group)))
     return cuts
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
-import blake3
 import numpy as np
 
 from milepost_core.engine import chunking, workers
@@ -13,7 +12,7 @@ from milepost_core.engine.reader import ChunkCache
 from milepost_core.engine.tensors import Snapshot, TensorSource
 from milepost_core.format import tree
 from milepost_core.format.chunk import digest_of
-from milepost_core.format.manifest import Chunk, Manifest
+from milepost_core.format.manifest import Chunk, Manifest, fingerprint_of
 
 # An optimizer's moments change so much from save to save that a difference seldom pays. So only a few of
 # their large chunks are cached, as a trial, and the rest once a difference from one of those has paid.
@@ -59,13 +58,7 @@ class Plan:
     on_trial: Set[str] = frozenset()
 
 
-def fingerprint_of(piece_digests: Sequence[str]) -> str:
-    return blake3.blake3(bytes.fromhex("".join(piece_digests))).hexdigest(16)
-
-
-def plan(
-    snapshot: Snapshot, baselines: Sequence[Baseline], policy: Policy, cache: ChunkCache, writer: str = ""
-) -> Plan:
+def plan(snapshot: Snapshot, baselines: Sequence[Baseline], policy: Policy, cache: ChunkCache) -> Plan:
     """Plan a save, given earlier ones, newest first."""
     tensors, names = snapshot.tensors, chunking.source_names(snapshot)
     keys = [chunking.slot_of([tensor.dtype, name]) for name, tensor in zip(names, tensors, strict=True)]
@@ -89,7 +82,7 @@ def plan(
 
     if baseline and worth_deltas and baseline.generation + 1 < policy.full_every:
         # The groups stay as they were, so that each lines up with its base.
-        cuts = chunking.cut(tensors, names, moving, writer)
+        cuts = chunking.cut(tensors, names, moving)
         bases = {}
         for cut in cuts:
             if (chunk := baseline.chunks.get(cut.slot)) and (
@@ -111,7 +104,7 @@ def plan(
 
     still = [index for index, old in before.items() if not old.moving and chunking.is_small(tensors[index])]
     workers.run(still, lambda: note_if_moved, snapshot.threads)
-    cuts = chunking.cut(tensors, names, moving, writer)
+    cuts = chunking.cut(tensors, names, moving)
     to_cache = {cut.slot for cut in cuts} - _beyond_trial(moments(cuts)) if worth_deltas else set()
     return Plan(cuts, keys, moving, to_cache, stored)
 

@@ -7,7 +7,7 @@ import abc
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from milepost_core.engine import deltas
 from milepost_core.engine.buffers import Pool, Scratch
@@ -15,14 +15,13 @@ from milepost_core.engine.deltas import Baseline, Policy
 from milepost_core.engine.reader import ChunkCache
 from milepost_core.engine.sending import ChunkSink
 from milepost_core.engine.tensors import Snapshot
-from milepost_core.engine.writer import write_chunks, write_manifest
+from milepost_core.engine.writer import check_limits, write_chunks
 from milepost_core.format.manifest import Manifest
 from milepost_core.protocol.catalog import Entry, Labels
 from milepost_core.protocol.errors import Conflict, ServiceUnavailable
 from milepost_core.protocol.retry import repeating
-from milepost_core.protocol.uploads import Commit
+from milepost_core.protocol.uploads import Commit, Part
 
-_T = TypeVar("_T")
 # A job may keep a few kinds of record in one run, such as a model and an optimizer.
 MAX_BASELINES = 4
 
@@ -38,10 +37,11 @@ class SaveRequest:
     contact_at: float | None = None
     inherited: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(16))
+    # Set if other ranks send their parts under the same id.
+    part: Part | None = None
 
     def __str__(self) -> str:
-        name, step = self.labels.name, self.labels.step
-        return "the save" + f" {name!r}" * bool(name) + f" at step {step}" * (step is not None)
+        return self.labels.describe()
 
 
 class OpenUpload(ChunkSink, Protocol):
@@ -50,9 +50,11 @@ class OpenUpload(ChunkSink, Protocol):
     # Set if an earlier try has committed it.
     entry: Entry | None
 
-    def commit(self, wanted: Commit) -> Entry: ...
+    def commit(self, wanted: Commit) -> Entry | None:
+        """None if it is a part, and others have yet to arrive."""
 
-    def close(self, abort: bool) -> None: ...
+    def close(self, failure: BaseException | None) -> None:
+        """After a failure, the upload is given up."""
 
 
 class SaveDriver(abc.ABC):
@@ -65,10 +67,6 @@ class SaveDriver(abc.ABC):
         self, request: SaveRequest, cache: ChunkCache, scratch: Pool[Scratch], resumable: bool
     ) -> None:
         self.request, self._cache, self._scratch, self._resumable = request, cache, scratch, resumable
-        self._opened: OpenUpload | None = None
-        # The manifest of the chunks that this writer has sent, and its digest if it has been stored too.
-        self.sent: Manifest | None = None
-        self._sent_digest: str | None = None
         # Any thread calls it with the bytes that are done, or with 0 while others are on their way.
         self.advance: Callable[[int], None] = lambda _: None
 
@@ -79,61 +77,46 @@ class SaveDriver(abc.ABC):
     def _baselines(self, snapshot: Snapshot) -> Sequence[Baseline]:
         """Newest first."""
 
-    def save(self, snapshot: Snapshot, advance: Callable[[int], None] = lambda _: None) -> Entry:
-        """The whole of a save that has one writer."""
+    def _commit(self, upload: OpenUpload, manifest: Manifest, wanted: Commit) -> Entry | None:
+        return upload.commit(wanted)
+
+    def save(self, snapshot: Snapshot, advance: Callable[[int], None] = lambda _: None) -> Entry | None:
+        """None for a part that was not the last. It starts again if the lease runs out or a chunk is lost."""
         self.advance = advance
-        return self.run(lambda: self._upload().entry or self.commit(*self.send(snapshot)))
+        opened: list[OpenUpload] = []
 
-    def run(self, steps: Callable[[], _T]) -> _T:
-        """Make calls of `send` and `commit`, again if the lease runs out or a chunk is found damaged."""
+        def once() -> Entry | None:
+            if opened:
+                opened.pop().close(None)
+            opened.append(upload := self._open())
+            return upload.entry or self._send(snapshot, upload)
 
-        def once() -> _T:
-            self._close(abort=False)
-            return steps()
-
-        abort = False
+        failure = None
         try:
             return repeating(once, Conflict, "upload_incomplete")
         except BaseException as error:
-            abort = not (self._resumable and isinstance(error, ServiceUnavailable))
+            failure = None if self._resumable and isinstance(error, ServiceUnavailable) else error
             raise
         finally:
-            self._close(abort)
+            if opened:
+                opened.pop().close(failure)
+            del failure  # it would keep this frame, and so the snapshot, until the next garbage collection
 
-    def send(self, snapshot: Snapshot, writer: str | None = None) -> tuple[Manifest, int | None]:
-        """Store the chunks. Returns their manifest, and the version that they are a delta of.
-
-        A `writer` is one of several, whose manifests the one that commits puts together.
-        """
-        upload, cache, is_alone = self._upload(), self._cache, writer is None
-        plan = deltas.plan(snapshot, self._baselines(snapshot), self.request.policy, cache, writer or "")
+    def _send(self, snapshot: Snapshot, upload: OpenUpload) -> Entry | None:
+        request, cache = self.request, self._cache
+        check_limits(snapshot)
+        plan = deltas.plan(snapshot, self._baselines(snapshot), request.policy, cache)
         with self._scratch.lend() as scratch:
-            self.sent, self._sent_digest = write_chunks(
-                snapshot, plan, upload, cache, scratch, self.advance, is_alone
+            manifest, digest = write_chunks(
+                snapshot, plan, upload, cache, scratch, self.advance, request.part
             )
-        return self.sent, plan.delta_from
-
-    def commit(self, manifest: Manifest, delta_from: int | None) -> Entry:
-        request, upload = self.request, self._upload()
-        if manifest is not self.sent or (digest := self._sent_digest) is None:
-            with self._scratch.lend() as scratch:
-                digest = write_manifest(manifest, upload, scratch)
         wanted = Commit(
             **vars(request.labels),
             manifest=digest,
             attempt=request.attempt,
-            delta_from=delta_from,
+            delta_from=plan.delta_from or None,
             logged_step=request.logged_step,
             inherited=request.inherited,
             contact_at=request.contact_at,
         )
-        return upload.commit(wanted)
-
-    def _upload(self) -> OpenUpload:
-        self._opened = self._opened or self._open()
-        return self._opened
-
-    def _close(self, abort: bool) -> None:
-        upload, self._opened = self._opened, None
-        if upload:
-            upload.close(abort)
+        return self._commit(upload, manifest, wanted)

@@ -5,12 +5,18 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from milepost_core.engine import workers
 from milepost_core.engine.buffers import Buffer, Workbench
 from milepost_core.engine.window import Attempt
+from milepost_core.format import root
 from milepost_core.format.chunk import Bytes, Header, UnknownFormat
 from milepost_core.format.manifest import Manifest, Span
+from milepost_core.format.root import Root
+from milepost_core.format.views import JointView, View
 from milepost_core.protocol.errors import DeserializeError, IntegrityError
 from milepost_core.protocol.retry import repeating
+
+_PARTS_AT_A_TIME = 16
 
 
 class ChunkSource(abc.ABC):
@@ -132,5 +138,41 @@ class ChunkReader:
             return repeating(once, IntegrityError)
 
 
-def read_manifest(source: ChunkSource, digest: str) -> Manifest:
-    return Manifest.unpack(ChunkReader(source).read(digest).tobytes())
+class ManifestReader:
+    """Reads manifests, a few at a time. `on_read` gets each one's size as MessagePack before it is parsed."""
+
+    def __init__(self, source: ChunkSource, on_read: Callable[[int], None] = lambda _: None) -> None:
+        self._source, self._on_read = source, on_read
+
+    def view(
+        self, digest: str, place: tuple[int, int] | None = None, files: Callable[[str], bool] | None = None
+    ) -> View:
+        stored = self.read(digest)
+        if isinstance(stored, Root):
+            return JointView(stored, self.parts, place, files)
+        if stored.split is not None:
+            raise DeserializeError("the manifest is only one part of a checkpoint")
+        return View(stored, place)
+
+    def read(self, digest: str) -> Manifest | Root:
+        return self._unpack(ChunkReader(self._source).read(digest).tobytes())
+
+    def parts(self, digests: Sequence[str]) -> Iterator[Manifest]:
+        fetched: dict[str, bytes] = {}
+
+        def fetch(digest: str) -> None:
+            fetched[digest] = ChunkReader(self._source).read(digest).tobytes()
+
+        for start in range(0, len(digests), _PARTS_AT_A_TIME):
+            batch = digests[start : start + _PARTS_AT_A_TIME]
+            fetched.clear()
+            self._source.expect(distinct := list(dict.fromkeys(batch)))
+            workers.run(distinct, lambda: fetch, _PARTS_AT_A_TIME)
+            for digest in batch:
+                if isinstance(part := self._unpack(fetched[digest]), Root) or part.split is None:
+                    raise DeserializeError("the manifest is not one of a part")
+                yield part
+
+    def _unpack(self, data: bytes) -> Manifest | Root:
+        self._on_read(Manifest.unpacked_size(data))
+        return root.unpack(data)

@@ -4,9 +4,9 @@ Bytes are little-endian, in C order. Both pipelines call from several threads at
 do not overlap, are aligned to whole elements, and are no longer than a chunk.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from milepost_core.engine import workers
 from milepost_core.format import tree
 from milepost_core.format.chunk import Bytes
 from milepost_core.format.dtypes import TensorInfo
-from milepost_core.format.manifest import Manifest
+from milepost_core.format.manifest import Manifest, ShardOf
 from milepost_core.format.members import Files
 from milepost_core.format.tree import Item
 from milepost_core.protocol.catalog import Entry, EntryDetail
@@ -57,21 +57,16 @@ class TensorSource(TensorInfo):
 
 
 @dataclass(frozen=True, slots=True)
-class SplitSource(TensorSource):
-    """A tensor of which this process has some shards, each at an offset. It cannot be read as a whole."""
-
-    shards: tuple[tuple[tuple[int, ...], TensorSource], ...] = ()
-    # The ranks among which it is divided.
-    mesh: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
 class Snapshot:
     """A record ready to be stored. The tree is a private copy; the tensors may still be the live ones."""
 
     tree: Item
     tensors: list[TensorSource]
     files: Files | None = None
+    # The tensors that are only shards, by their places.
+    split: Mapping[int, ShardOf] = field(default_factory=dict)
+    # Those of them that lie wholly on ranks of which this is not one.
+    elsewhere: Collection[int] = ()
 
     @property
     def nbytes(self) -> int:

@@ -2,26 +2,41 @@
 
 import contextlib
 import math
+import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import msgpack
 import numpy as np
 
-from milepost_core.engine import workers
+from milepost_core.engine import deltas, workers
 from milepost_core.engine.buffers import Buffer, Pool, Scratch
 from milepost_core.engine.chunking import Cut
 from milepost_core.engine.codec import Elements
-from milepost_core.engine.deltas import Plan, fingerprint_of
+from milepost_core.engine.deltas import Plan
 from milepost_core.engine.reader import ChunkCache
 from milepost_core.engine.sending import ChunkSink, RawChunk, Sender
 from milepost_core.engine.tensors import Snapshot
 from milepost_core.format import dtypes
 from milepost_core.format.chunk import CHUNK_BYTES, Bytes, digest_of
-from milepost_core.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor
+from milepost_core.format.manifest import (
+    MAX_VALUES,
+    Chunk,
+    Manifest,
+    Shard,
+    Span,
+    StoredTensor,
+    check_size,
+    fingerprint_of,
+)
+from milepost_core.format.root import Root
+from milepost_core.protocol.uploads import Part
 
 # A float is NaN when its bits, less the sign, exceed those of infinity.
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80}
 _CORES_FOR_EACH_CACHE_WRITER = 4
+# More than a tensor or a chunk takes in a manifest, besides shapes.
+_ENTRY_BYTES = 150
 
 
 def write_chunks(
@@ -31,10 +46,12 @@ def write_chunks(
     cache: ChunkCache,
     scratch: Scratch,
     advance: Callable[[int], None],
-    with_manifest: bool,
-) -> tuple[Manifest, str | None]:
-    """Returns the manifest, and its digest if it has been stored too."""
+    part: Part | None,
+) -> tuple[Manifest, str]:
+    """Store the chunks and their manifest. Returns that, and its digest."""
     chunks = [_TensorChunk(snapshot, cut, plan.bases.get(cut.slot)) for cut in plan.cuts]
+    # Ranks that have the same chunks begin at different ones, and each is sent by the first to get there.
+    start = len(chunks) * part.number // part.count if part else 0
     copies = any(chunk.is_copied for chunk in chunks)
     threads = scratch.begin(workers.cores(), copies + bool(plan.bases))
     if snapshot.is_thread_bound:
@@ -60,18 +77,17 @@ def write_chunks(
     with workers.Crew() as crew:
         caching = crew.lane(math.ceil(threads / _CORES_FOR_EACH_CACHE_WRITER))
         sender = Sender(crew, threads, sink, cache, scratch, plan.stored, on_placed, advance)
-        sender.place(chunks)
-        manifest = _manifest(snapshot, plan, chunks, next_bases)
-        packed = [_PackedManifest(manifest)] if with_manifest else []
-        sender.place(packed)
+        sender.place(chunks[start:] + chunks[:start])
+        manifest = _manifest(snapshot, plan, chunks, next_bases, is_part=part is not None)
+        sender.place([packed := _PackedManifest(manifest)])
         sender.finish()
         while caching.busy:
             crew.wait()
-    return manifest, packed[0].digest if packed else None
+    return manifest, packed.digest
 
 
-def write_manifest(manifest: Manifest, sink: ChunkSink, scratch: Scratch) -> str:
-    """Store a manifest that several writers' chunks make up, and return its digest."""
+def write_manifest(manifest: Manifest | Root, sink: ChunkSink, scratch: Scratch) -> str:
+    """Store one whose chunks are there already, and return its digest."""
     packed = _PackedManifest(manifest)
     with workers.Crew() as crew:
         threads = scratch.begin(1, 0)
@@ -81,8 +97,26 @@ def write_manifest(manifest: Manifest, sink: ChunkSink, scratch: Scratch) -> str
     return packed.digest
 
 
+def check_limits(snapshot: Snapshot) -> None:
+    """Raise now whatever packing the manifest would raise after the upload."""
+    check_size(snapshot.nbytes)
+    files = snapshot.files and snapshot.files.pack()
+    shapes = [tensor.shape for tensor in snapshot.tensors]
+    known = len(msgpack.packb([snapshot.tree, files, shapes, shapes, shapes, list(snapshot.split.items())]))
+    if known + _ENTRY_BYTES * (2 * len(shapes) + snapshot.nbytes // CHUNK_BYTES) < MAX_VALUES:
+        return
+    # It may be near a limit, so pack one with made-up digests.
+    plan = deltas.plan(snapshot, [], deltas.Policy(), ChunkCache())
+    chunks = [_TensorChunk(snapshot, cut, None) for cut in plan.cuts]
+    for chunk in chunks:
+        chunk.digest = secrets.token_hex(32)
+        chunk.pieces = [_Piece(secrets.token_hex(32), False) for _ in chunk.cut.pieces]
+    bases = {chunk.digest: secrets.token_hex(32) for chunk in chunks}
+    _manifest(snapshot, plan, chunks, bases, is_part=True).pack()
+
+
 class _PackedManifest(RawChunk):
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest | Root) -> None:
         self._raw = np.frombuffer(manifest.pack(), np.uint8)
         self.digest = digest_of(self._raw)
         super().__init__(len(self._raw), Elements(), shows_progress=False)
@@ -144,7 +178,7 @@ class _TensorChunk(RawChunk):
 
 
 def _manifest(
-    snapshot: Snapshot, plan: Plan, chunks: list[_TensorChunk], next_bases: dict[str, str]
+    snapshot: Snapshot, plan: Plan, chunks: list[_TensorChunk], next_bases: dict[str, str], is_part: bool
 ) -> Manifest:
     # A tensor's chunks are in the order of its bytes.
     parts: list[list[tuple[Span, _Piece]]] = [[] for _ in snapshot.tensors]
@@ -164,7 +198,14 @@ def _manifest(
         Chunk(each.digest, each.size, each.cut.slot, next_bases.get(each.digest, each.digest))
         for each in chunks
     ]
-    return Manifest(snapshot.tree, tensors, listed, plan.generation, snapshot.files)
+    return Manifest(
+        snapshot.tree,
+        tensors,
+        listed,
+        plan.generation,
+        snapshot.files,
+        split=snapshot.split if is_part or snapshot.split else None,
+    )
 
 
 def holds_nan(data: Bytes, dtype: str) -> bool:

@@ -14,11 +14,10 @@ from milepost_core.engine.tensors import Read, Snapshot, TensorSource
 from milepost_core.files import parsers
 from milepost_core.files.contents import Contents
 from milepost_core.files.source import Source
-from milepost_core.format.members import Files, Member, Piece, check_names
-from milepost_core.format.tree import BLOB, TENSOR, Item, Node, children, named_nodes, stored_nodes
+from milepost_core.format.members import Files, Member, Piece, check_names, combined
+from milepost_core.format.tree import Node, named_nodes, renumbered
 
 _MANIFEST_BYTES, _TENSOR_BYTES = 96 << 20, 150
-_SHARD = re.compile(r"-\d+-of-\d+(?=\.\w+$)")
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,13 @@ class Input:
     executable: bool = False
 
 
-def gather(inputs: Sequence[Input], is_folder: bool, scratch: contextlib.ExitStack) -> Snapshot:
-    """The snapshot can be read for as long as `scratch` stays open."""
+def gather(
+    inputs: Sequence[Input], is_folder: bool, scratch: contextlib.ExitStack, is_part: bool = False
+) -> Snapshot:
+    """The snapshot can be read for as long as `scratch` stays open.
+
+    A part's tree keeps its files apart, since other ranks' files will join them.
+    """
     check_names([each.name for each in inputs])
     inputs = sorted(inputs, key=lambda each: each.name)
     tensors: list[TensorSource] = []
@@ -54,8 +58,9 @@ def gather(inputs: Sequence[Input], is_folder: bool, scratch: contextlib.ExitSta
             tensors.append(TensorSource("uint8", (size,), _joined(each.source, gaps), key=f"{role}#rest"))
         members.append(Member(each.name, pieces, each.executable, contents.format, contents.note))
         if contents.format:
-            trees[each.name] = _shifted(contents.tree, first)
-    return Snapshot(_combined(trees), tensors, Files(is_folder, members))
+            trees[each.name] = renumbered(contents.tree, first.__add__)
+    tree = Node("dict", None, list(trees.values()), list(trees)) if is_part else combined(trees)
+    return Snapshot(tree, tensors, Files(is_folder, members))
 
 
 def _roles(inputs: Sequence[Input], is_folder: bool) -> list[str]:
@@ -103,41 +108,3 @@ def _joined(source: Source, runs: list[tuple[int, int]]) -> Read:
             index, offset, out = index + 1, offset + count, out[count:]
 
     return read
-
-
-def _shifted(item: Item, by: int) -> Item:
-    if not by or not isinstance(item, Node):
-        return item
-    if item.kind in (TENSOR, BLOB):
-        return item._replace(detail={**item.detail, "index": item.detail["index"] + by})
-    return item._replace(values=item.values and [_shifted(value, by) for value in item.values])
-
-
-def _combined(trees: dict[str, Item]) -> Item:
-    """The tree of the one file with tensors, or else all under their names. A model's shards count as one."""
-    groups: dict[str, dict[str, Item]] = {}
-    for name, tree in trees.items():
-        groups.setdefault(_SHARD.sub("", name), {})[name] = tree
-    merged: dict[str, Item] = {}
-    for name, group in groups.items():
-        whole = _merged(list(group.values())) if name not in trees else None
-        merged |= group if whole is None else {name: whole}
-    holding = [tree for tree in merged.values() if any(node.kind == TENSOR for _, node in stored_nodes(tree))]
-    if len(holding) == 1:
-        return holding[0]
-    if len(merged) > 1:
-        return Node("dict", None, list(merged.values()), list(merged))
-    return next(iter(merged.values()), None)
-
-
-def _merged(shards: list[Item]) -> Node | None:
-    """Dicts with no key in common as one; None for anything else."""
-    entries: dict[Item, Item] = {}
-    for shard in shards:
-        if not isinstance(shard, Node) or shard.kind not in ("dict", "ordered_dict"):
-            return None
-        for key, value in children(shard):
-            if not isinstance(key, str) or key in entries:
-                return None
-            entries[key] = value
-    return Node("dict", None, list(entries.values()), list(entries))

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from milepost_core.engine.tensors import Snapshot
@@ -13,20 +13,34 @@ from milepost_core.protocol.errors import InvalidRequest
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[Snapshot]:
-    """Links are followed. A file that changes while it is being read makes the save fail."""
+def reading(path: Path, part: Collection[str] | None = None) -> Iterator[Snapshot]:
+    """Links are followed. A file that changes while it is being read makes the save fail.
+
+    `part` names the files of a folder that this rank adds to a joint save.
+    """
     with contextlib.ExitStack() as scratch:
-        try:
-            is_folder = path.is_dir()
-            inputs = list(_walk(path, "", ())) if is_folder else [_input(path, path.name)]
-            if not inputs:
+        with _explaining(path):
+            if part is not None:
+                inputs = [_input(path / name, name) for name in part]
+            elif not (inputs := list(_walk(path, "", ())) if path.is_dir() else [_input(path, path.name)]):
                 raise InvalidRequest(f"{path} is an empty folder")
-            snapshot = gather(inputs, is_folder, scratch)
-        except OSError as error:
-            raise InvalidRequest(
-                f"cannot read {error.filename or path}: {error.strerror or error}"
-            ) from error
+            snapshot = gather(inputs, part is not None or path.is_dir(), scratch, part is not None)
         yield snapshot
+
+
+def listing(folder: Path) -> dict[str, tuple[int, int, int]]:
+    """Each file's size, inode and time. Two processes that get equal listings see the same files."""
+    with _explaining(folder):
+        found = {each.name: (folder / each.name).stat() for each in _walk(folder, "", ())}
+    return {name: (seen.st_size, seen.st_ino, seen.st_mtime_ns) for name, seen in found.items()}
+
+
+@contextlib.contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {error.filename or path}: {error.strerror or error}") from error
 
 
 def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[Input]:
@@ -34,7 +48,7 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[Input]
         raise InvalidRequest(f"{folder} links to a folder that holds it")
     paths = sorted(folder.iterdir())
     if prefix and not paths:
-        yield Input(prefix, Source(0, lambda *_: None))
+        yield _input(folder, prefix)
     for path in paths:
         if path.is_dir():
             yield from _walk(path, f"{prefix}{path.name}/", (*above, real))
@@ -43,6 +57,8 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[Input]
 
 
 def _input(path: Path, name: str) -> Input:
+    if name.endswith("/"):
+        return Input(name, Source(0, lambda *_: None))
     if path.is_symlink() and not path.exists():
         raise InvalidRequest(f"{path} is a link that leads nowhere")
     path, seen = path.absolute(), path.stat()

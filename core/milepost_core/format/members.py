@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from milepost_core.format.tree import TENSOR, Item, Node, children, stored_nodes
 from milepost_core.protocol.catalog import FileInfo
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import brief
 
 MAX_FILES = 100_000
 
+_SHARD = re.compile(r"-\d+-of-\d+(?=\.\w+$)")
 _FORBIDDEN = re.compile("[\x00-\x1f\x7f\\\\\ud800-\udfff]")
 
 
@@ -73,10 +75,14 @@ class Files:
         return cls(bool(fields["folder"]), members)
 
 
+def check_count(count: int) -> None:
+    if count > MAX_FILES:
+        raise InvalidRequest(f"a checkpoint may have {MAX_FILES:,} files at most")
+
+
 def check_names(names: Sequence[str]) -> None:
     """Each must be a path within a folder, and none may stand in another's way."""
-    if len(names) > MAX_FILES:
-        raise InvalidRequest(f"a checkpoint may have {MAX_FILES:,} files at most")
+    check_count(len(names))
     files: set[str] = set()
     for name in names:
         parts = name.removesuffix("/").split("/")
@@ -93,3 +99,33 @@ def check_names(names: Sequence[str]) -> None:
     for name, following in itertools.pairwise(sorted(files, key=lambda name: name.replace("/", "\0"))):
         if following.startswith(f"{name}/"):
             raise InvalidRequest(f"{brief(name)} names both a file and a folder")
+
+
+def combined(trees: dict[str, Item]) -> Item:
+    """The tree of the one file with tensors, or else all under their names. A model's shards count as one."""
+    groups: dict[str, dict[str, Item]] = {}
+    for name, tree in trees.items():
+        groups.setdefault(_SHARD.sub("", name), {})[name] = tree
+    merged: dict[str, Item] = {}
+    for name, group in groups.items():
+        whole = _merged(list(group.values())) if name not in trees else None
+        merged |= group if whole is None else {name: whole}
+    holding = [tree for tree in merged.values() if any(node.kind == TENSOR for _, node in stored_nodes(tree))]
+    if len(holding) == 1:
+        return holding[0]
+    if len(merged) > 1:
+        return Node("dict", None, list(merged.values()), list(merged))
+    return next(iter(merged.values()), None)
+
+
+def _merged(shards: list[Item]) -> Node | None:
+    """Dicts with no key in common as one; None for anything else."""
+    entries: dict[Item, Item] = {}
+    for shard in shards:
+        if not isinstance(shard, Node) or shard.kind not in ("dict", "ordered_dict"):
+            return None
+        for key, value in children(shard):
+            if not isinstance(key, str) or key in entries:
+                return None
+            entries[key] = value
+    return Node("dict", None, list(entries.values()), list(entries))

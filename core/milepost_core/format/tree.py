@@ -1,6 +1,6 @@
 """The item tree: a record with its tensors taken out, as the manifest stores it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from milepost_core.protocol.errors import DeserializeError, TooLarge
@@ -49,6 +49,15 @@ def stored_nodes(item: Item, path: Path = ()) -> Iterator[tuple[Path, Node]]:
     for key, value in children(item):
         if isinstance(value, Node):
             yield from stored_nodes(value, (*path, key))
+
+
+def renumbered(item: Item, new_index: Callable[[int], Any]) -> Item:
+    """The same tree over another table. It asks for the indexes in the order of `stored_nodes`."""
+    if not isinstance(item, Node):
+        return item
+    if item.kind in (TENSOR, BLOB):
+        return item._replace(detail=item.detail | {"index": new_index(item.detail["index"])})
+    return item._replace(values=item.values and [renumbered(value, new_index) for value in item.values])
 
 
 def holds_tensors(item: Item) -> bool:

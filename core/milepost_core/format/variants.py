@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgpack
 
-from milepost_core.format.tree import Item, Node, Path, children, parse
+from milepost_core.format.tree import Item, Node, children, parse
 
 _OPEN_KINDS = ("dict", "ordered_dict")
 
@@ -64,14 +64,19 @@ def apply(tree: Item, patch: Patch) -> Item:
     return tree._replace(values=values, keys=keys)
 
 
-def replaced(tree: Item, patch: Patch) -> Iterator[Path]:
-    """Where the patch has other values."""
+def replaced(patch: Patch) -> Iterator[tuple[int, ...]]:
+    """The positions of the top-level values in which the patch has others; `()` for the tree itself."""
     if isinstance(patch, Replace):
         yield ()
-    elif isinstance(tree, Node) and patch is not None:
-        entries = list(children(tree))
-        for at, inner in patch.inner:
-            yield from ((entries[at][0], *path) for path in replaced(entries[at][1], inner))
+    elif patch is not None:
+        yield from ((at,) for at, inner in patch.inner if any(True for _ in replaced(inner)))
+
+
+def keys_of(tree: Item) -> Any:
+    """All that `unite` could add to another tree, without the values."""
+    if not isinstance(tree, Node) or tree.kind not in _OPEN_KINDS:
+        return None
+    return tree.kind, tree.keys, [keys_of(value) for value in tree.values or ()]
 
 
 def parse_patch(data: Any, tree: Item, tensor_count: int, depth: int = 0) -> Patch:

@@ -225,6 +225,13 @@ class Labels(Request):
     metadata: Document = field(default_factory=dict)
     timestamp_secs: Seconds | None = None
 
+    def describe(self) -> str:
+        return (
+            "the save"
+            + f" {self.name!r}" * bool(self.name)
+            + f" at step {self.step}" * (self.step is not None)
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:

@@ -51,6 +51,11 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
+def printable(text: str) -> str:
+    """Text that both JSON and SQL can hold."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
 def between(low: int, high: int) -> Rule:
     expected = f"a whole number from {low} " + ("up, within 63 bits" if high == MAX_INT else f"to {high}")
     return Rule(lambda number: low <= number <= high, expected, minimum=low, maximum=high)

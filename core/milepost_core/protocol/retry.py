@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from milepost_core.protocol.errors import RecorderError, ServiceUnavailable
+from milepost_core.protocol.errors import AuthError, RecorderError, ServiceUnavailable
 
 _T = TypeVar("_T")
 TRIES = 4
@@ -66,3 +66,12 @@ def repeating(call: Callable[[], _T], kind: type[RecorderError], code: str | Non
             if code not in (None, error.code):
                 raise
     return call()
+
+
+def passing(error: Exception) -> RecorderError | None:
+    """The problem to report, if another try could succeed."""
+    if isinstance(error, ServiceUnavailable | AuthError):
+        return error
+    if isinstance(error, OSError | MemoryError) and not isinstance(error, FileNotFoundError):
+        return ServiceUnavailable(f"this machine cannot send it now: {error!r}")
+    return None

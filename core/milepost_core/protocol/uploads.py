@@ -15,6 +15,7 @@ from milepost_core.protocol.fields import (
     Id,
     Rule,
     Seconds,
+    Text,
     Version,
     at_most,
     between,
@@ -22,8 +23,12 @@ from milepost_core.protocol.fields import (
 from milepost_core.protocol.wire import Request
 
 MAX_OBJECT_BYTES = 129 << 20
+MAX_PARTS = 65_536
+# The code of the error that the ranks of a joint save get once it cannot be completed.
+GIVEN_UP = "save_given_up"
 
 ChecksumKind: TypeAlias = Literal["crc32", "md5"]
+PartNumber: TypeAlias = Annotated[int, between(0, MAX_PARTS - 1)]
 Digests: TypeAlias = Annotated[list[Digest], at_most(MAX_BATCH)]
 
 
@@ -132,6 +137,49 @@ class Commit(Labels):
     logged_step: Count | None = None
     inherited: bool = False
     contact_at: Seconds | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """One rank's place in a joint save."""
+
+    number: int
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartCommit(Commit):
+    """One of `count` parts. The last to arrive makes the upload an entry, with the labels of part 0."""
+
+    count: Annotated[int, between(2, MAX_PARTS)]
+
+
+@dataclass(frozen=True)
+class PartFailure(Request):
+    """Why a part will never arrive. The other ranks are told."""
+
+    reason: Text
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a joint save has come: its entry, or else the first few of the parts that are `missing`.
+
+    `activity` changes whenever a rank gets on with its part.
+    """
+
+    entry: Entry | None
+    missing: list[int] = field(default_factory=list)
+    missing_count: int = 0
+    activity: float = 0.0
+    lease_secs: Seconds = 0.0
+
+    def describe_missing(self) -> str:
+        if not self.missing:
+            return "its commit"
+        more = self.missing_count - len(self.missing)
+        ranks = ", ".join(map(str, self.missing)) + f" and {more:,} more" * bool(more)
+        return f"the parts of ranks {ranks}" if self.missing_count > 1 else f"the part of rank {ranks}"
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,9 @@ def get_checkpoint(
     entry, manifest = entries.get(caller.database, key, selector)
     if not tensor_names:
         return answer(EntryDetail(**vars(entry)))
-    return answer(detail_of(entry, StoredChunks(caller.service, key.project).manifest(manifest)))
+    return answer(
+        detail_of(entry, StoredChunks(caller.service, key.project).manifests().view(manifest).outline)
+    )
 
 
 @router.get(RUN + "/checkpoints/{ref}/guards", response_model=Guards)

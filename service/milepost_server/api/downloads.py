@@ -16,10 +16,12 @@ router = routing.router("downloads")
 
 
 @router.post(RUN + "/leases", response_model=Lease, status_code=201)
-def take_lease(caller: Caller, project: Name, run: Name, body: Selector) -> Response:
-    """Pick an entry, and keep its chunks from collection while they are read."""
-    key = caller.run(project, run, "read")
-    return answer(leases.take(caller.database, key, body, caller.service.settings.lease_secs), 201)
+def take_lease(caller: Caller, project: Name, run: Name, body: Selector, parts: bool = False) -> Response:
+    """Pick an entry, and keep its chunks from collection while they are read.
+
+    `parts` says that the client can read the root and the parts of a joint save.
+    """
+    return answer(recoding.take_lease(caller.service, caller.run(project, run, "read"), body, parts), 201)
 
 
 @router.put(PROJECT + "/leases/{lease}", status_code=204)

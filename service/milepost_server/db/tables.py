@@ -167,6 +167,8 @@ entries = _table(
     sa.Column("contact_at", sa.Double),
     # Values that it was saved without, and that retention took from the telemetry at its step.
     _required("logged_metrics", Json, server_default="{}"),
+    # With more than one, `manifest` is their root.
+    _required("num_parts", sa.Integer, server_default="1"),
     sa.UniqueConstraint("run_id", "version"),
     sa.Index(None, "run_id", "step"),
 )
@@ -214,6 +216,20 @@ receipts = sa.Table(
     _required("entry", Json),
     # Of a plain HTTP upload, so that its key cannot be used again for other bytes unnoticed.
     sa.Column("fingerprint", sa.Text),
+    # Why a joint save was given up. It then has no entry, and parts that come late are refused.
+    sa.Column("failure", sa.Text),
+)
+
+# The parts of a joint save that have arrived, until it is committed.
+parts = sa.Table(
+    "parts",
+    metadata,
+    _owner("upload_id", "uploads", primary_key=True),
+    _required("number", sa.Integer, primary_key=True, autoincrement=False),
+    _required("total", sa.Integer),
+    sa.Column("job", sa.Text),
+    _required("request", Json),
+    _required("summary", sa.LargeBinary),
 )
 
 # A pin while its upload is open, and a reference once that is committed: committing changes no row here.
@@ -223,6 +239,9 @@ holds = sa.Table(
     _owner("upload_id", "uploads", primary_key=True),
     _required("digest", Digest, primary_key=True),
     _required("project_id", _ID),
+    # In a joint save, the part that pinned it first and so must send it; and whether another relies on that.
+    sa.Column("part", sa.Integer),
+    sa.Column("awaited", sa.Boolean),
     sa.Index(None, "project_id", "digest"),
 )
 
@@ -233,6 +252,9 @@ leases = _table(
     _owner("project_id", "projects"),
     _required("entry_id", _ID, index=True),
     _required("expires_at", sa.Double),
+    # For a client that cannot read parts: the digest of the one manifest that it gets, and of their root.
+    sa.Column("merged", Digest, index=True),
+    sa.Column("root", Digest),
 )
 
 # Every key that was ever signed for, until it has been deleted from the store. An object is pending

@@ -15,6 +15,7 @@ from milepost_server.db.journal import notes
 from milepost_server.db.summaries import stats
 from milepost_server.journal import telemetry, writer
 from milepost_server.service import Service
+from milepost_server.usecases import joining
 
 
 @dataclass
@@ -52,6 +53,8 @@ def collect(service: Service) -> Collected:
 
 def _collect_project(service: Service, project: ProjectKey, total: Collected) -> None:
     holders.settle_contested(service.database, project, service.settings.lease_secs)
+    with contextlib.suppress(RunNotFound):
+        joining.settle_silent(service, project)
     for run in retention.due(service.database, project):
         with contextlib.suppress(RunNotFound):
             total.entries_deleted += retention.enforce(service.database, run)

@@ -15,6 +15,7 @@ from milepost_core.engine.buffers import Buffer
 from milepost_core.engine.reader import ChunkReader, ChunkSource
 from milepost_core.engine.window import Attempt
 from milepost_core.format.chunk import HEADER_BYTES, Bytes, Header, UnknownFormat
+from milepost_core.format.root import Root
 from milepost_core.protocol.errors import DeserializeError, IntegrityError
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import objects
@@ -69,8 +70,12 @@ def fill_gaps(service: Service, project: ProjectKey) -> None:
     """Take up what has been put back. A manifest that has returned names more chunks to look for."""
     _adopt(service, project)
     for upload in gaps.unlisted(service.database, project):
-        if gaps.UNLISTED not in (digests := chunks_named(service, project, upload.manifest)):
+        digests = chunks_named(service, project, upload.manifest)
+        if gaps.UNLISTED in digests:  # a root that has returned names parts, which may have too
             gaps.relist(service.database, project, upload, digests)
+            _adopt(service, project)
+            digests = chunks_named(service, project, upload.manifest)
+        gaps.relist(service.database, project, upload, digests)
     _adopt(service, project)
 
 
@@ -82,10 +87,15 @@ def _adopt(service: Service, project: ProjectKey) -> None:
 
 
 def chunks_named(service: Service, project: ProjectKey, manifest: str) -> set[str]:
+    named = {manifest}
     with contextlib.suppress(IntegrityError, DeserializeError):
-        listed = StoredChunks(service, project).manifest(manifest).chunks
-        return {manifest, *(chunk.digest for chunk in listed)}
-    return {manifest, gaps.UNLISTED}
+        reader = StoredChunks(service, project).manifests()
+        if isinstance(stored := reader.read(manifest), Root):
+            named.update(stored.parts)
+        for part in reader.parts(stored.parts) if isinstance(stored, Root) else [stored]:
+            named.update(chunk.digest for chunk in part.chunks)
+        return named
+    return {*named, gaps.UNLISTED}
 
 
 def _header_of(service: Service, key: str, digest: str, size: int) -> Header | None:

@@ -4,10 +4,9 @@ import numpy as np
 
 from milepost_core.engine.buffers import Buffer
 from milepost_core.engine.codec import Codec
-from milepost_core.engine.reader import ChunkReader, ChunkSource
+from milepost_core.engine.reader import ChunkSource, ManifestReader
 from milepost_core.engine.window import Attempt
 from milepost_core.format.chunk import Bytes, Header, UnknownFormat
-from milepost_core.format.manifest import Manifest
 from milepost_core.protocol.errors import IntegrityError
 from milepost_core.protocol.retry import repeating
 from milepost_server import memory
@@ -32,10 +31,8 @@ class StoredChunks(ChunkSource):
     def distrust(self, digest: str) -> None:
         self.inspect(digest)
 
-    def manifest(self, digest: str) -> Manifest:
-        data = ChunkReader(self).read(digest).tobytes()
-        memory.claim(_MANIFEST_GROWTH * Manifest.unpacked_size(data))
-        return Manifest.unpack(data)
+    def manifests(self) -> ManifestReader:
+        return ManifestReader(self, lambda size: memory.claim(_MANIFEST_GROWTH * size))
 
     def inspect(self, digest: str) -> bool:
         """Decode a chunk and its base from the store, and record what that shows. True if it is sound.

@@ -71,5 +71,5 @@ def _opened(service: Service, run: RunKey, version: int) -> Iterator[diff.Side]:
         )
 
     with contextlib.closing(held):
-        manifest = source.manifest(held.lease.manifest)
+        manifest = source.manifests().view(held.lease.manifest).locate()
         yield manifest, read

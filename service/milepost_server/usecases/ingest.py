@@ -4,8 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from milepost_core.format.chunk import FORMATS
+from milepost_core.format.manifest import Manifest
+from milepost_core.format.root import Root
 from milepost_core.protocol.catalog import Entry
-from milepost_core.protocol.errors import IntegrityError, RecorderError
+from milepost_core.protocol.errors import IntegrityError, InvalidRequest, RecorderError
 from milepost_core.protocol.uploads import Commit, Confirmed, NewObject, SignedPut, SignedPuts, Upload
 from milepost_server.db.catalog import commits, retention
 from milepost_server.db.chunks import objects, uploads
@@ -32,11 +34,11 @@ def open_upload(service: Service, upload: UploadKey) -> Upload:
     return Upload(service.store.checksum, lease_secs, entry, list(FORMATS))
 
 
-def sign(service: Service, upload: UploadKey, wanted: Sequence[NewObject]) -> SignedPuts:
+def sign(service: Service, upload: UploadKey, wanted: Sequence[NewObject], part: int | None) -> SignedPuts:
     ttl_secs = service.settings.url_ttl_secs
     service.require_room(sum(new.size for new in wanted))
     puts = []
-    reserved, stored = uploads.reserve(service.database, upload, wanted, ttl_secs, reuse=True)
+    reserved, stored = uploads.reserve(service.database, upload, wanted, ttl_secs, reuse=True, part=part)
     for new, suffix in reserved:
         key = objects.key_of(upload.run.project, new.digest, suffix)
         puts.append(
@@ -55,23 +57,34 @@ def confirm(service: Service, upload: UploadKey, ids: Sequence[str]) -> Confirme
 
 
 def commit(service: Service, upload: UploadKey, wanted: Commit) -> Entry:
-    database, lease_secs = service.database, service.settings.lease_secs
     if (entry := committed(service, upload)) is not None:
         return entry
-    try:
-        manifest = StoredChunks(service, upload.run.project).manifest(wanted.manifest)
-    except IntegrityError as error:
-        raise uploads.incomplete(f"the manifest cannot be read ({error})") from error
-    checked = uploads.check_complete(
-        database, upload, [wanted.manifest, *{c.digest for c in manifest.chunks}]
-    )
+    manifest = uploaded_manifest(service, upload, wanted.manifest)
+    if not isinstance(manifest, Manifest) or manifest.split is not None:
+        raise InvalidRequest("the manifest is of a joint save; commit each of its parts instead")
+    digests = [wanted.manifest, *{chunk.digest for chunk in manifest.chunks}]
+    checked_id, _ = uploads.check_complete(service.database, upload, digests)
     contents = commits.Contents(
         kind=manifest.kind,
         full_bytes=manifest.full_bytes,
         num_tensors=len(manifest.named_tensors()),
         has_nan=any(tensor.has_nan for tensor in manifest.tensors),
     )
-    entry, retention_is_due = commits.commit(database, upload, checked, wanted, contents, lease_secs)
+    return publish(service, upload, checked_id, wanted, contents)
+
+
+def uploaded_manifest(service: Service, upload: UploadKey, digest: str) -> Manifest | Root:
+    try:
+        return StoredChunks(service, upload.run.project).manifests().read(digest)
+    except IntegrityError as error:
+        raise uploads.incomplete(f"the manifest cannot be read ({error})") from error
+
+
+def publish(
+    service: Service, upload: UploadKey, checked_id: int, wanted: Commit, contents: commits.Contents
+) -> Entry:
+    database, lease_secs = service.database, service.settings.lease_secs
+    entry, retention_is_due = commits.commit(database, upload, checked_id, wanted, contents, lease_secs)
     try:
         if retention_is_due:
             entry.warnings.extend(retention.after_commit(database, upload.run, entry.version))

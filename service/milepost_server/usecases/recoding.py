@@ -1,16 +1,22 @@
 """Where a client gets its chunks: from the store, or from the service if it does not read their format."""
 
+import dataclasses
+
 import numpy as np
 
 from milepost_core.engine.codec import Codec, Elements, encoded_bound
 from milepost_core.engine.reader import ChunkReader
-from milepost_core.format.chunk import CHUNK_BYTES, FORMATS
-from milepost_core.protocol.errors import DeserializeError, IntegrityError, NotFound
+from milepost_core.format.chunk import CHUNK_BYTES, FORMATS, Bytes, digest_of
+from milepost_core.format.root import Root
+from milepost_core.format.views import JointView
+from milepost_core.protocol.catalog import Lease, Selector
+from milepost_core.protocol.errors import DeserializeError, IntegrityError, NotFound, UnsupportedRecord
 from milepost_core.protocol.uploads import ChunkList, Locations
 from milepost_server import memory
 from milepost_server.db.catalog import projects
 from milepost_server.db.catalog.projects import ProjectKey
-from milepost_server.db.chunks import objects
+from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.chunks import leases, objects
 from milepost_server.db.chunks.objects import StoredObject
 from milepost_server.service import Service
 from milepost_server.usecases.chunks import StoredChunks
@@ -20,16 +26,32 @@ ROUTE = "recoded"
 _RECODING_BYTES = 6 * CHUNK_BYTES
 
 
+def take_lease(service: Service, run: RunKey, selector: Selector, reads_parts: bool) -> Lease:
+    """A client that cannot read parts is given the digest of one manifest, merged from them on request."""
+    lease, is_joint = leases.take(service.database, run, selector, service.settings.lease_secs)
+    if reads_parts or not is_joint:
+        return lease
+    try:
+        digest = digest_of(_merged(service, run.project, lease.manifest))
+    except BaseException:
+        leases.end(service.database, run.project, lease.id)
+        raise
+    leases.note_merged(service.database, lease, digest)
+    return dataclasses.replace(lease, manifest=digest)
+
+
 def locate(service: Service, project: ProjectKey, wanted: ChunkList) -> Locations:
     ttl_secs, to_recode = service.settings.url_ttl_secs, set(FORMATS) - {1, *wanted.formats}
 
-    def url(digest: str, item: StoredObject) -> str:
-        if item.format in to_recode:
+    def url(digest: str, item: StoredObject | None) -> str:
+        if item is None or item.format in to_recode:
             return service.urls.sign(ROUTE, ROUTE, f"{project.name}/{project.uid}/{digest}", ttl_secs)
         return service.store.sign_get(item.key, ttl_secs)
 
     found = objects.locate(service.database, project, wanted.digests)
-    return Locations({digest: url(digest, item) for digest, item in found.items()})
+    others = set(wanted.digests) - found.keys()
+    merged = leases.roots_of(service.database, project, others) if others else {}
+    return Locations({digest: url(digest, found.get(digest)) for digest in [*found, *merged]})
 
 
 def in_format_1(service: Service, name: str, uid: str, digest: str, expires: int, signature: str) -> bytes:
@@ -40,8 +62,19 @@ def in_format_1(service: Service, name: str, uid: str, digest: str, expires: int
     memory.claim(_RECODING_BYTES)
     reader = ChunkReader(StoredChunks(service, project))
     try:
-        raw = reader.read(digest)
+        root = leases.roots_of(service.database, project, [digest]).get(digest)
+        raw = _merged(service, project, root) if root else reader.read(digest)
     except (IntegrityError, DeserializeError) as error:
         raise NotFound(str(error)) from error
     out = np.empty(encoded_bound(len(raw)), np.uint8)
     return Codec().encode(raw, digest, Elements(reader.width), out, formats=[1]).tobytes()
+
+
+def _merged(service: Service, project: ProjectKey, digest: str) -> Bytes:
+    manifests = StoredChunks(service, project).manifests()
+    if not isinstance(root := manifests.read(digest), Root):
+        raise DeserializeError("the manifest is not the root of a joint save")
+    try:
+        return np.frombuffer(JointView(root, manifests.parts, every_rank=True).locate().pack(), np.uint8)
+    except UnsupportedRecord:
+        raise DeserializeError("the checkpoint has too many shards for this client; upgrade it") from None

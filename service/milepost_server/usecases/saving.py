@@ -37,7 +37,9 @@ def save(
     is_folder = len(inputs) > 1 or "/" in inputs[0].name
     with contextlib.ExitStack() as scratch:
         snapshot = gather(inputs, is_folder, scratch)
-        return detail_of(_PlainSave(service, upload, SaveRequest(labels, attempt)).save(snapshot), snapshot)
+        entry = _PlainSave(service, upload, SaveRequest(labels, attempt)).save(snapshot)
+    assert entry is not None
+    return detail_of(entry, snapshot)
 
 
 class _PlainSave(SaveDriver):
@@ -46,13 +48,15 @@ class _PlainSave(SaveDriver):
         super().__init__(request, self._bases, Pool(lambda: Scratch(_PIPELINE_BYTES)), resumable=False)
 
     def _open(self) -> OpenUpload:
-        return _Upload(self._service, self._key)
+        return OwnUpload(self._service, self._key)
 
     def _baselines(self, snapshot: Snapshot) -> Sequence[Baseline]:
         return self._bases.baselines
 
 
-class _Upload:
+class OwnUpload:
+    """An upload whose objects the service writes itself."""
+
     formats: Collection[int] = FORMATS
 
     def __init__(self, service: Service, upload: UploadKey) -> None:
@@ -99,10 +103,10 @@ class _Upload:
     def commit(self, wanted: Commit) -> Entry:
         return ingest.commit(self._service, self._upload, wanted)
 
-    def close(self, abort: bool) -> None:
+    def close(self, failure: BaseException | None) -> None:
         with self._renewing:  # a thread that was left behind must not open it again
             self._renew_at = math.inf
-        if abort:
+        if failure:
             with contextlib.suppress(RecorderError):
                 uploads.abort(self._service.database, self._upload, self._service.settings.gc_grace_secs)
 
@@ -124,7 +128,7 @@ class _Bases(ChunkCache):
             with contextlib.suppress(NotFound, IntegrityError, DeserializeError):
                 entry, digest = entries.get(service.database, owner, selector)
                 self.baselines.append(
-                    Baseline(self._source.manifest(digest), entry.version, entry.delta_from)
+                    Baseline(self._source.manifests().view(digest).baseline, entry.version, entry.delta_from)
                 )
         chunks = [chunk for baseline in self.baselines for chunk in baseline.chunks.values()]
         digests = list({digest for chunk in chunks for digest in (chunk.base, chunk.digest)})

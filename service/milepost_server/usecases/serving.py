@@ -48,7 +48,7 @@ class Download:
         lease = self._held.lease
         self.entry, self._source = lease.entry, _StreamedChunks(service, run.project)
         try:
-            self._manifest = self._source.manifest(lease.manifest)
+            self._manifest = self._source.manifests().view(lease.manifest).locate()
             stem = f"{run.name}-{self.entry.version}"
             layouts = layout.files_of(self._manifest, stem, keys)
             self.is_tar = file is None and keys is None and self.entry.kind == "folder"

@@ -47,18 +47,23 @@ class LiveArray(ABC):
 
 
 class SplitArray(LiveArray):
-    """An array of which this process has only some shards, each at an offset."""
+    """An array of which this process has only some shards, each at an offset.
 
-    __slots__ = ("mesh", "shards")
+    `group` is the first of the ranks that hold it once between them, or None if this one has all of it.
+    """
+
+    __slots__ = ("group", "is_elsewhere", "shards")
 
     def __init__(
         self,
         like: LiveArray,
         shape: tuple[int, ...],
         shards: Sequence[tuple[tuple[int, ...], LiveArray]],
-        mesh: tuple[int, ...] = (),
+        group: int | None = 0,
     ) -> None:
-        self.value, self.shape, self.mesh = self, shape, mesh
+        self.value, self.shape, self.group = self, shape, group
+        # This rank is not among those that hold it.
+        self.is_elsewhere = False
         self.dtype, self.device, self.detail = like.dtype, like.device, dict(like.detail)
         self.shards = [(offset, shard) for offset, shard in shards if 0 not in shard.shape]
         self.identity = (shape, *((offset, shard.identity) for offset, shard in self.shards))

@@ -33,7 +33,8 @@ _PLAIN: dict[type, Any] = {
 def snapshot(record: object, settings: PrecisionSettings | None, *, convert_records: bool = True) -> Snapshot:
     """Copy everything but the tensors' data, or raise UnsupportedRecord naming what cannot be stored."""
     walk = _Walk(as_settings(settings), convert_records)
-    return Snapshot(walk.item(record, (), inline=False), walk.table.sources)
+    tree, table = walk.item(record, (), inline=False), walk.table
+    return Snapshot(tree, table.sources, None, table.split, table.elsewhere)
 
 
 class _Walk:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
+from milepost._distributed import ranks
 from milepost._state import containers, leaves
 from milepost._state.backends import frameworks
 from milepost._state.backends.jax import arrays as jax_arrays
@@ -22,6 +23,14 @@ def walk(value: object) -> Iterator[object]:
             visited[id(each)] = each  # kept alive, since a pytree may make its children on request
             yield each
             stack += _inside(each)
+
+
+def world_of(state: object) -> ranks.World:
+    """JAX's processes count as ranks only for a state that spans them. Otherwise each may act by itself."""
+    jax = jax_arrays.imported()
+    if jax and jax.distributed.is_initialized() and any(map(jax_arrays.spans_processes, walk(state))):
+        return ranks.JaxWorld()
+    return ranks.world()
 
 
 def shared_jax_parts(template: object) -> dict[int, object]:

@@ -5,7 +5,7 @@ from milepost._integration import require_version
 require_version("torch")
 
 from milepost.integrations.dcp.reader import MilepostStorageReader
-from milepost.integrations.dcp.wrappers import async_save, load, save
+from milepost.integrations.dcp.wrappers import async_save, async_save_files, load, save
 from milepost.integrations.dcp.writer import MilepostStorageWriter
 
-__all__ = ["MilepostStorageReader", "MilepostStorageWriter", "async_save", "load", "save"]
+__all__ = ["MilepostStorageReader", "MilepostStorageWriter", "async_save", "async_save_files", "load", "save"]

@@ -1,6 +1,8 @@
 """Saving and loading on all ranks at once. Every rank must make the same calls, in the same order."""
 
+import os
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Unpack
 
 from milepost._integration import Label, RunHandle, Selectors
@@ -17,17 +19,24 @@ def save(
 
     The arguments and the errors are those of `recorder.record`. If one rank raises, all do.
     """
-    handle = RunHandle(recorder)
-    joint = handle.joint_save(state, name, description)
-    return handle.as_result(joint.deliver(joint.shards))
+    return RunHandle(recorder).joint_save(state, name, description)
 
 
 def async_save(
     state: Any, recorder: RemoteCheckpointRecorder, name: Label = None, **description: Unpack[Description]
 ) -> Future[CheckpointEntry]:
-    """As `save`, but wait for the save before, copy this rank's part, and return a future."""
-    handle = RunHandle(recorder)
-    return handle.joint_save(state, name, description).deliver_later(handle.as_result)
+    """As `save`, but copy this rank's part and return a future. It is spooled in an outage."""
+    return RunHandle(recorder).joint_save_later(state, name, description)
+
+
+def async_save_files(
+    folder: str | os.PathLike[str],
+    recorder: RemoteCheckpointRecorder,
+    name: Label = None,
+    **description: Unpack[Description],
+) -> Future[CheckpointEntry]:
+    """As `async_save`, for the files that the ranks have written into their folders, on one disk or many."""
+    return RunHandle(recorder).save_folder(Path(folder), name, description)
 
 
 def load(

@@ -7,15 +7,17 @@ from typing import Any, Unpack
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
 from milepost._integration import Label, Refusal, RunHandle, from_shards
 from milepost.entry import CheckpointEntry
-from milepost.errors import InvalidRequest, UnsupportedRecord
+from milepost.errors import Conflict, InvalidRequest, UnsupportedRecord
 from milepost.integrations.dcp import names
 from milepost.recorder import Description, RemoteCheckpointRecorder
+from milepost_core.format.manifest import SHARDS
+from milepost_core.format.tree import Node
 
 
 class MilepostStorageWriter(StorageWriter):
@@ -61,35 +63,52 @@ class MilepostStorageWriter(StorageWriter):
             raise InvalidRequest(
                 "enable_plan_caching is not supported: a plan carries its save's id and labels"
             )
-        state = self._handle.snapshot(_gather(plan, planner))
-        self._save = self._handle.planned_save(*plan.storage_data)
-        written = self._save.write(state)
+        self._request, rank, self._size = plan.storage_data
+        try:
+            values, shards = _gather(plan, planner)
+            state = self._handle.snapshot(shards)
+            assert isinstance(state.tree, Node)
+            part = dataclasses.replace(state, tree=state.tree._replace(kind=SHARDS))
+            self._handle.snapshot(values)  # it refuses what could not be stored, before that is pickled
+            self._handle.send_part(part, self._request, rank + 1, self._size + 1)
+        except Exception as error:
+            self._handle.give_up(self._request, error)
+            raise
         done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
-        done.set_result([WriteResult(item.index, state.nbytes, written) for item in plan.items[:1]])
+        done.set_result([WriteResult(item.index, state.nbytes, values) for item in plan.items[:1]])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        written = [each[0].storage_data if each else None for each in results]
-        entry = self._save.finish(written, lambda flat: names.nest(flat, metadata.planner_data or {}))
-        self.entry = self._handle.as_result(entry)
+        """The ranks' parts have only shards. The coordinator adds the first, which has the tree."""
+        flat: dict[str, Any] = {}
+        for each in results:
+            flat |= each[0].storage_data if each else {}
+        for name, stored in metadata.state_dict_metadata.items():
+            if isinstance(stored, TensorStorageMetadata):
+                nothing = torch.empty(0, dtype=stored.properties.dtype)
+                flat[name] = from_shards(tuple(stored.size), [((0,), nothing)])
+        state = self._handle.snapshot(flat)
+        nested = dataclasses.replace(state, tree=names.nest(state.tree, metadata.planner_data or {}))
+        self.entry = self._handle.send_part(nested, self._request, 0, self._size + 1)
+        if self.entry is None:
+            raise Conflict("not every rank's part has reached the service")
 
 
-def _gather(plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
-    """What the plan has this rank write, by name."""
-    state: dict[str, Any] = {}
-    shards = defaultdict(list)
+def _gather(plan: SavePlan, planner: SavePlanner) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the plan has this rank write, by name: its plain values, and its shards."""
+    values, tensors, shards = {}, {}, defaultdict(list)
     for item in plan.items:
         name = item.index.fqn
         if item.tensor_data is not None:
             place = name, tuple(item.tensor_data.size)
             shards[place].append((tuple(item.tensor_data.chunk.offsets), planner.resolve_data(item)))
         elif isinstance(planner, DefaultSavePlanner):
-            state[name] = planner.lookup_object(item.index)  # `resolve_data` would pickle it
+            values[name] = planner.lookup_object(item.index)  # `resolve_data` would pickle it
         else:
             raise UnsupportedRecord(f"cannot store {name!r}: only a DefaultSavePlanner gives it unpickled")
     for (name, shape), parts in shards.items():
         try:
-            state[name] = from_shards(shape, parts)
+            tensors[name] = from_shards(shape, parts)
         except Refusal as refusal:
             raise UnsupportedRecord(f"cannot store {name!r}: {refusal}") from None
-    return state
+    return values, tensors

@@ -1,13 +1,14 @@
 """The callback: uploads, telemetry, and the start of an attempt."""
 
 import logging
+import signal
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from milepost import StepRecord
+from milepost import StepRecord, StopSignal
 from milepost._integration import RunHandle, ranks
 from milepost.errors import InvalidRequest
 from milepost.integrations._arguments import numbers
@@ -36,12 +37,15 @@ class MilepostCallback(TrainerCallback):
         # The entry that `resume_path` has found, if any, and its step; until training begins.
         self.resuming: tuple[Entry | None, int] | None = None
         self._training = False
+        self._stop: StopSignal | None = None
 
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        if args.fsdp or args.deepspeed:
-            raise InvalidRequest("MilepostCallback does not support FSDP or DeepSpeed")
+        if args.world_size > 1 and getattr(args, "enable_jit_checkpoint", False) and self._stop is None:
+            # The Trainer's own handler would have one rank save alone, and wait there for the others.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            self._stop = StopSignal(signal.SIGTERM)
         if ranks.rank() != 0:
             self.handle.follow()
 
@@ -66,7 +70,7 @@ class MilepostCallback(TrainerCallback):
                 tag_best(self.handle, state.best_model_checkpoint)
             self.resuming = None
         output = Path(str(args.output_dir))
-        self._uploads = Uploads(self.handle, output, state.global_step, args.save_only_model)
+        self._uploads = Uploads(self.handle, output, state.global_step)
         self._training = True
         if ranks.rank() == 0:
             self._run.log_config({"training_args": args.to_dict()})  # type: ignore[no-untyped-call]
@@ -101,14 +105,7 @@ class MilepostCallback(TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        cancelled = self._run.cancelled
-        signalled = False
-        if args.world_size > 1:
-            # Each rank hears of SIGTERM at its own moment, so only a save that they agree on is whole.
-            signalled = getattr(args, "enable_jit_checkpoint", False) and control.should_training_stop
-            flags = torch.tensor([cancelled, signalled], dtype=torch.int32, device=args.device)
-            torch.distributed.all_reduce(flags)
-            cancelled, signalled = map(bool, flags.tolist())
+        cancelled, signalled = map(bool, ranks.world().add([self._run.cancelled, bool(self._stop)]))
         if cancelled or signalled:
             control.should_training_stop = True
             control.should_save = control.should_save or signalled or args.save_strategy != "no"
@@ -131,4 +128,9 @@ class MilepostCallback(TrainerCallback):
         if state.global_step < state.max_steps:
             self.handle.note_stopping()
         self._uploads.send_unannounced(state.global_step, state.best_model_checkpoint)
-        ranks.together(self._recorder.wait)
+        try:
+            ranks.world().in_step(self._recorder.wait)
+        finally:
+            if self._stop is not None:
+                self._stop.close()
+                self._stop = None

@@ -1,8 +1,8 @@
 """Bringing back the folders that a Trainer needs to go on."""
 
-import contextlib
 import json
 import logging
+import re
 import tempfile
 from pathlib import Path
 
@@ -11,12 +11,15 @@ from transformers import Trainer
 from milepost._integration import RunHandle, ranks
 from milepost.entry import reference
 from milepost.errors import InvalidRequest
+from milepost.integrations import _folders
 from milepost.integrations.huggingface.callback import MilepostCallback
-from milepost.integrations.huggingface.uploads import OPTIMIZER, STATE, folder_of
+from milepost.integrations.huggingface.uploads import STATE, folder_of
 from milepost_core.protocol.catalog import Entry
 
-# Without either of the last two, the Trainer would go on with a fresh optimizer and say nothing.
-_NEEDED = (STATE, OPTIMIZER, "scheduler.pt")
+# Without an optimizer or a scheduler, the Trainer would go on with a fresh one and say nothing. DeepSpeed
+# keeps both in its own files.
+_DEEPSPEED = r"global_step\d+/.*model_states\.pt"
+_NEEDED = (re.escape(STATE), rf"optimizer(\.pt|\.bin|_0.*)|{_DEEPSPEED}", rf"scheduler\.pt|{_DEEPSPEED}")
 _log = logging.getLogger("milepost")
 
 
@@ -38,52 +41,45 @@ def resume_path(trainer: Trainer, *, healthy: bool = False) -> str | None:
     if callback is None:
         raise InvalidRequest("resume_path needs Trainer(callbacks=[MilepostCallback(run)])")
     handle, output = callback.handle, Path(str(trainer.args.output_dir))
-    leads = ranks.rank() == 0
-    entry = ranks.together(lambda: _origin(handle, healthy) if leads else None)[0]
+    needs = f"a folder with {STATE}, an optimizer and a scheduler, which save_only_model does not write"
+    entry = handle.agreed_origin(healthy, lambda entry: _is_whole(handle.file_names(entry)), needs)
     if entry is None:
         callback.resuming = None, 0
         return None
     folder = folder_of(output, entry.step) if entry.step is not None else output / "checkpoint-resumed"
-
-    with contextlib.ExitStack() as marks:
-
-        def fetch_and_mark() -> str:
-            _fetch(handle, entry, folder)
-            return Path(marks.enter_context(tempfile.NamedTemporaryFile(dir=output)).name).name
-
-        # A machine that does not see rank 0's mark has a disk of its own.
-        mark = output / ranks.together(lambda: fetch_and_mark() if leads else "")[0]
-        lacking = trainer.args.local_process_index == 0 and not mark.exists()
-        ranks.together(lambda: _fetch(handle, entry, folder) if lacking else None)
-    callback.resuming = entry, json.loads((folder / STATE).read_bytes())["global_step"]
+    world, leads = ranks.world(), _download(handle, entry, folder)
+    state = world.first(lambda: json.loads((folder / STATE).read_bytes()))
+    if state.get("best_model_checkpoint"):
+        best = folder.with_name(Path(state["best_model_checkpoint"]).name)
+        if best != folder and (found := world.first(lambda: _find_best(handle, best, folder))):
+            _download(handle, found, best, resumes=False)
+        # It names a path in the output folder of the job that saved it.
+        text = json.dumps(state | {"best_model_checkpoint": str(best)}, indent=2, sort_keys=True) + "\n"
+        world.in_step(lambda: (folder / STATE).write_text(text) if leads else None)
+    callback.resuming = entry, state["global_step"]
     return str(folder)
 
 
-def _origin(handle: RunHandle, healthy: bool) -> Entry | None:
-    needs = f"a folder with {', '.join(_NEEDED)}, which save_only_model does not write"
-    return handle.origin(healthy, lambda entry: handle.file_names(entry).issuperset(_NEEDED), needs)
+def _is_whole(names: set[str]) -> bool:
+    return all(any(re.fullmatch(pattern, name) for name in names) for pattern in _NEEDED)
 
 
-def _fetch(handle: RunHandle, entry: Entry, folder: Path) -> None:
-    _download(handle, entry, folder)
-    state = json.loads((folder / STATE).read_bytes())
-    if not state.get("best_model_checkpoint"):
-        return
-    best = folder.with_name(Path(state["best_model_checkpoint"]).name)
-    if best != folder:
-        if (found := next(handle.history(best.name), None)) is None:
-            _log.warning("milepost: %s, the best before %s, has been deleted", best.name, folder.name)
-        else:
-            _download(handle, found, best)
-    # It names a path in the output folder of the job that saved it.
-    state["best_model_checkpoint"] = str(best)
-    (folder / STATE).write_text(json.dumps(state, indent=2, sort_keys=True) + "\n")
+def _find_best(handle: RunHandle, best: Path, folder: Path) -> Entry | None:
+    if (found := next(handle.history(best.name), None)) is None:
+        _log.warning("milepost: %s, the best before %s, has been deleted", best.name, folder.name)
+    return found
 
 
-def _download(handle: RunHandle, entry: Entry, folder: Path) -> None:
-    fetched = handle.load_files(reference(entry), folder)
-    # The Trainer picks among a folder's files, and may prefer one that another job left there.
-    own = {Path(file.name).parts[0] for file in fetched.files}
+def _download(handle: RunHandle, entry: Entry, folder: Path, resumes: bool = True) -> bool:
+    """Returns whether this is the first rank on its disk."""
+    names = _folders.fetch(handle, entry, folder, resumes)
+    ranks.world().in_step(lambda: _set_others_aside(entry, folder, names) if names else None)
+    return names is not None
+
+
+def _set_others_aside(entry: Entry, folder: Path, names: set[str]) -> None:
+    """The Trainer picks among a folder's files, and may prefer one that another job left there."""
+    own = {Path(name).parts[0] for name in names}
     if others := [path for path in folder.iterdir() if path.name not in own]:
         aside = Path(tempfile.mkdtemp(prefix=f"not-of-{folder.name}-", dir=folder.parent))
         for path in others:

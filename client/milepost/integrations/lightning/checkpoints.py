@@ -14,7 +14,7 @@ from milepost.entry import reference
 from milepost.errors import CheckpointNotFound, InvalidRequest
 from milepost.integrations.lightning.paths import Paths
 from milepost.integrations.lightning.scores import Scores
-from milepost.recorder import RemoteCheckpointRecorder
+from milepost.recorder import Description, RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry
@@ -29,7 +29,7 @@ class PluginState:
 
     def __init__(self, handle: RunHandle) -> None:
         self.handle, self.paths, self.scores = handle, Paths(handle), Scores()
-        # The entry last loaded for each path, and the paths that stand for rank 0's choice.
+        # The entry last loaded for each path, and the path that all ranks are about to resume from.
         self.loaded: dict[str, Entry] = {}
         self.agreed: dict[str, str] = {}
 
@@ -37,8 +37,16 @@ class PluginState:
         self.handle.recorder.wait()
         self.paths.sweep()
 
+    def describe(self, checkpoint: Mapping[str, Any], path: str | Path) -> Description:
+        return Description(
+            step=checkpoint.get("global_step"),
+            metrics=self.scores.of(checkpoint, os.fspath(path)),
+            metadata=self.paths.describe(os.path.abspath(path), resumable="optimizer_states" in checkpoint),
+        )
+
     def source(self, path: str) -> str | None:
         self.handle.recorder.wait()
+        path = self.agreed.pop(path, path)
         if path.startswith(SCHEME):
             return path.removeprefix(SCHEME)
         entry = self.paths.find(path)
@@ -56,18 +64,14 @@ class MilepostCheckpointIO(CheckpointIO):
     ) -> None:
         if storage_options is not None:
             raise InvalidRequest("MilepostCheckpointIO takes no storage_options")
-        if _is_scratch(path):
+        if is_scratch(path):
             TorchCheckpointIO().save_checkpoint(checkpoint, path)
             return
-        metrics, path = self.state.scores.of(checkpoint, os.fspath(path)), os.path.abspath(path)
+        description = self.state.describe(checkpoint, path)
         save = self.state.handle.recorder.record_async(
-            {key: _storable(value) if _is_hparams(key) else value for key, value in checkpoint.items()},
-            os.path.basename(path),
-            step=checkpoint.get("global_step"),
-            metrics=metrics,
-            metadata=self.state.paths.describe(path, resumable="optimizer_states" in checkpoint),
+            storable(checkpoint), os.path.basename(path), **description
         )
-        self.state.paths.write(path, save)
+        self.state.paths.write(os.path.abspath(path), save)
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
@@ -75,10 +79,13 @@ class MilepostCheckpointIO(CheckpointIO):
         """`path` is one that was saved to, its file name alone, or such as `milepost://project/run@12`."""
         path = os.fspath(path)
         self.state.loaded.pop(path, None)
-        if not _is_scratch(path) and (source := self.state.source(self.state.agreed.get(path, path))):
+        together = path in self.state.agreed
+        if not is_scratch(path) and (source := self.state.source(path)):
             if not isinstance(map_location, str | torch.device | None):
                 raise InvalidRequest(f"map_location must be a device, not {map_location!r}")
-            checkpoint, self.state.loaded[path] = self.state.handle.load(source, device=map_location)
+            checkpoint, self.state.loaded[path] = self.state.handle.load(
+                source, together=together, device=map_location
+            )
             return dict(checkpoint)
         if not os.path.isfile(path):
             raise CheckpointNotFound(
@@ -90,8 +97,9 @@ class MilepostCheckpointIO(CheckpointIO):
         return TorchCheckpointIO().load_checkpoint(path, location, **options)
 
     def remove_checkpoint(self, path: str | Path) -> None:
-        if _is_scratch(path):
+        if is_scratch(path):
             TorchCheckpointIO().remove_checkpoint(path)
+            self.state.handle.rejoin()  # this is the first that a parent hears when its ranks have ended
         else:
             self.state.paths.remove(os.path.abspath(path))
 
@@ -100,8 +108,12 @@ class MilepostCheckpointIO(CheckpointIO):
             self.state.settle()
 
 
-def _is_scratch(path: str | Path) -> bool:
+def is_scratch(path: str | Path) -> bool:
     return os.path.basename(path).startswith(_SCRATCH)
+
+
+def storable(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _storable(value) if _is_hparams(key) else value for key, value in checkpoint.items()}
 
 
 def _is_hparams(key: object) -> bool:

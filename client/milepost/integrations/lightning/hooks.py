@@ -6,14 +6,14 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from milepost._integration import RunHandle, ranks
+from milepost.entry import reference
 from milepost.errors import Conflict, InvalidRequest
-from milepost.integrations.lightning.checkpoints import MilepostCheckpointIO, PluginState
-from milepost.integrations.lightning.paths import Paths, details, moved
-from milepost.run import ExperimentRun
+from milepost.integrations.lightning import sharded
+from milepost.integrations.lightning.checkpoints import SCHEME, MilepostCheckpointIO, PluginState
+from milepost.integrations.lightning.paths import Paths, details, is_resumable, moved
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:
@@ -24,18 +24,16 @@ def callbacks(trainer: Trainer) -> list[Callback]:
 
 def attach(trainer: Trainer, handle: RunHandle) -> "Hooks":
     strategy = trainer.strategy
-    if isinstance(strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy):
-        raise InvalidRequest(f"{type(strategy).__name__} is not supported: it bypasses a CheckpointIO")
-    if getattr(strategy, "_start_method", "popen") != "popen":
-        raise InvalidRequest("a strategy that spawns or forks its ranks is not supported; use strategy='ddp'")
     plugin = (
         strategy.checkpoint_io.state if isinstance(strategy.checkpoint_io, MilepostCheckpointIO) else None
     )
     if plugin is not None and plugin.handle.run is not handle.run:
         raise InvalidRequest("give MilepostLogger and MilepostCheckpointIO the same ExperimentRun object")
+    if plugin is not None:
+        sharded.take_over(strategy, plugin)
     hooks = next((each for each in callbacks(trainer) if isinstance(each, Hooks)), None)
     if hooks is None:
-        hooks = Hooks(handle.run, plugin)
+        hooks = Hooks(handle, plugin)
         callbacks(trainer).insert(0, hooks)
     if not trainer.is_global_zero:
         handle.follow()
@@ -43,21 +41,30 @@ def attach(trainer: Trainer, handle: RunHandle) -> "Hooks":
 
 
 class Hooks(Callback):
-    def __init__(self, run: ExperimentRun, plugin: PluginState | None) -> None:
-        self._run, self._plugin = run, plugin
+    def __init__(self, handle: RunHandle, plugin: PluginState | None) -> None:
+        self._handle, self._run, self._plugin = handle, handle.run, plugin
         # What `resume_path` has answered in this process, until training starts.
         self.resuming = False
         self.path: str | None = None
+        self.healthy = False
+
+    def look(self, together: bool) -> str | None:
+        origin = self._handle.agreed_origin if together else self._handle.origin
+        needs = "a checkpoint from MilepostCheckpointIO that holds more than the weights"
+        entry = origin(self.healthy, is_resumable, needs)
+        return SCHEME + reference(entry) if entry else None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Each rank looked before there was a process group. Rank 0's answer counts."""
-        if self._plugin is None or not self.resuming:
+        """Each rank looked before there was a process group, and before the others had sent their spools."""
+        if not trainer.is_global_zero:  # a rank that was spawned has only now learnt which it is
+            self._handle.follow()
+        if self._plugin is None or not self.resuming or (world := ranks.world()).size == 1:
             return
-        first, *others = ranks.together(lambda: self.path)
-        if any((other is None) != (first is None) for other in others):
+        agreed = self.look(together=True)
+        if world.add([(self.path is None) != (agreed is None)])[0]:
             raise Conflict("the run's first checkpoint arrived while the ranks were looking; start again")
-        if self.path and first:
-            self._plugin.agreed[self.path] = first
+        if self.path and agreed:
+            self._plugin.agreed[self.path] = agreed
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -2,12 +2,10 @@
 
 from lightning.pytorch import Trainer
 
-from milepost.entry import reference
 from milepost.errors import InvalidRequest
 from milepost.integrations.lightning import hooks
-from milepost.integrations.lightning.checkpoints import SCHEME, MilepostCheckpointIO
+from milepost.integrations.lightning.checkpoints import MilepostCheckpointIO
 from milepost.integrations.lightning.logger import MilepostLogger, attach
-from milepost.integrations.lightning.paths import is_resumable
 
 
 def resume_path(trainer: Trainer, *, healthy: bool = False) -> str | None:
@@ -29,11 +27,6 @@ def resume_path(trainer: Trainer, *, healthy: bool = False) -> str | None:
     for logger in trainer.loggers:
         if isinstance(logger, MilepostLogger):
             attach(logger, trainer)
-    entry = io.state.handle.origin(
-        healthy,
-        is_resumable,
-        "a checkpoint from MilepostCheckpointIO that holds more than the weights",
-    )
-    attached.resuming = True
-    attached.path = SCHEME + reference(entry) if entry else None
+    attached.resuming, attached.healthy = True, healthy
+    attached.path = attached.look(together=False)
     return attached.path

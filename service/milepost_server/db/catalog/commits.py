@@ -11,7 +11,7 @@ from milepost_core.format.journal import Subject
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import VISITOR, Entry, Kind, Notice
 from milepost_core.protocol.errors import Conflict, InvalidRequest
-from milepost_core.protocol.uploads import Commit
+from milepost_core.protocol.uploads import GIVEN_UP, Commit
 from milepost_server.db import tables
 from milepost_server.db.catalog import entries, holders, runs
 from milepost_server.db.catalog.runs import RunKey
@@ -44,6 +44,7 @@ class Contents:
     full_bytes: int
     num_tensors: int
     has_nan: bool
+    num_parts: int = 1
 
 
 def committed(database: Database, upload: UploadKey) -> Entry | None:
@@ -99,6 +100,8 @@ def commit(
         entry = entries.as_entry(run, row, set(wanted.tags))
         entries.add_tags(sql, run, row.id, entry.tags)
         sql.execute(_CLOSE, {"upload_id": found.id, "entry_id": row.id, "expires_at": None})
+        if contents.num_parts > 1:
+            sql.execute(sa.delete(tables.parts).filter_by(upload_id=found.id))
         is_due = not runs.retention_of(state).keeps_everything()
         runs.update(sql, run, last_version=row.version, retention_due_at=now if is_due else None)
         keep_receipt(sql, upload, entry)
@@ -120,6 +123,8 @@ def _receipt(sql: sa.Connection, upload: UploadKey) -> Entry | None:
     """The upload's entry as it is now or, if it has been deleted, as it was."""
     if (receipt := sql.execute(_RECEIPT, _owners(upload)).first()) is None:
         return None
+    if receipt.failure:
+        raise Conflict(receipt.failure, GIVEN_UP)
     entry = wire.parse(Entry, receipt.entry)
     if receipt.fingerprint != upload.fingerprint:
         cause = f"this Idempotency-Key has been used for other files or labels, in version {entry.version}"

@@ -17,7 +17,7 @@ from milepost_core.protocol.catalog import (
 from milepost_core.protocol.errors import Conflict, InvalidRequest, RunNotFound
 from milepost_core.protocol.references import Address
 from milepost_server.db import tables
-from milepost_server.db.catalog import attempts, runs
+from milepost_server.db.catalog import attempts, joint_saves, runs
 from milepost_server.db.catalog.holding import Holding, Writer
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
@@ -136,9 +136,12 @@ def start_attempt(database: Database, run: RunKey, wanted: NewAttempt, lease_sec
             holding.settle()
         with editing(sql, run, None, lease_secs) as (holding, writer):
             is_first_start = holding.standing(writer) == "holder" and holding.attempt == 1
-            if wanted.resumes and is_first_start and (blank := attempts.first_if_blank(sql, run, wanted)):
+            incomplete = joint_saves.unfinished(sql, run) if wanted.resumes else []
+            may_stay = wanted.resumes and is_first_start and not incomplete
+            if may_stay and (blank := attempts.first_if_blank(sql, run, wanted)):
                 return blank
             attempt = attempts.start(sql, run, wanted)
+            attempt.warnings.extend(incomplete)
             if wanted.resumes:
                 holding.resume(writer, attempt.number, attempt.from_step)
             else:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from milepost_core.protocol.fields import MAX_BATCH
 from milepost_server.db import tables
-from milepost_server.db.catalog import entries, projects
+from milepost_server.db.catalog import entries, joint_saves, projects
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import objects, uploads
 from milepost_server.db.database import Database
@@ -83,7 +83,7 @@ def _purge_deleted_runs(sql: sa.Connection, project: ProjectKey, grace_secs: flo
 
 def _expire(sql: sa.Connection, project: ProjectKey, grace_secs: float) -> bool:
     now = time.time()
-    uploads.release(sql, _uploads.project_id == project.id, _uploads.expires_at < now)
+    uploads.release(sql, _uploads.project_id == project.id, _uploads.expires_at < now, ~joint_saves.HAS_PARTS)
     sql.execute(sa.delete(tables.leases).where(_leases.project_id == project.id, _leases.expires_at < now))
     return False
 

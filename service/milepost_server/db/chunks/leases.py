@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import time
+from collections.abc import Collection
 
 import sqlalchemy as sa
 
@@ -20,10 +21,11 @@ _END = sa.delete(leases).filter_by(uid=sa.bindparam("uid"), project_id=sa.bindpa
 _ENTRY = sa.select(entries_table.c.id).filter_by(id=sa.bindparam("id"))
 
 
-def take(database: Database, run: RunKey, selector: Selector, lease_secs: float) -> Lease:
-    """Resolve the selector and lease its entry. It takes no lock, and so waits for no writer.
+def take(database: Database, run: RunKey, selector: Selector, lease_secs: float) -> tuple[Lease, bool]:
+    """Resolve the selector and lease its entry. The flag says whether that was saved in parts.
 
-    If the entry is still there once the lease is visible, whoever collects it later will see the lease.
+    It takes no lock, and so waits for no writer. If the entry is still there once the lease is visible,
+    whoever collects it later will see the lease.
     """
     while True:
         uid = secrets.token_hex(16)
@@ -33,8 +35,22 @@ def take(database: Database, run: RunKey, selector: Selector, lease_secs: float)
             sql.execute(_INSERT, {"uid": uid, "expires_at": time.time() + lease_secs, **owners})
         with database.read() as sql:
             if sql.scalar(_ENTRY, {"id": found.id}):
-                return Lease(uid, entries.describe(sql, run, [found])[0], found.manifest, lease_secs)
+                return Lease(
+                    uid, entries.describe(sql, run, [found])[0], found.manifest, lease_secs
+                ), found.num_parts > 1
         end(database, run.project, uid)
+
+
+def note_merged(database: Database, lease: Lease, digest: str) -> None:
+    with database.write() as sql:
+        sql.execute(sa.update(leases).filter_by(uid=lease.id).values(merged=digest, root=lease.manifest))
+
+
+def roots_of(database: Database, project: ProjectKey, digests: Collection[str]) -> dict[str, str]:
+    """For those of the digests that a lease has given as a merged manifest."""
+    query = sa.select(leases.c.merged, leases.c.root).filter_by(project_id=project.id)
+    with database.read() as sql:
+        return {row.merged: row.root for row in sql.execute(query.where(leases.c.merged.in_(digests)))}
 
 
 def renew(database: Database, project: ProjectKey, uid: str, lease_secs: float) -> None:
@@ -54,7 +70,7 @@ class Held:
 
     def __init__(self, database: Database, run: RunKey, selector: Selector, lease_secs: float) -> None:
         self._database, self._project = database, run.project
-        self.lease, self._renewed = take(database, run, selector, lease_secs), time.monotonic()
+        self.lease, self._renewed = take(database, run, selector, lease_secs)[0], time.monotonic()
 
     def renew_if_due(self) -> None:
         if time.monotonic() - self._renewed > self.lease.lease_secs / 4:

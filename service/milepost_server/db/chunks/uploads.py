@@ -12,6 +12,7 @@ from milepost_core.protocol.errors import Conflict
 from milepost_core.protocol.uploads import NewObject, Offer, OfferReply
 from milepost_server.db import paging
 from milepost_server.db.catalog import projects, runs
+from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import objects
 from milepost_server.db.database import Database, insert_new
@@ -31,6 +32,10 @@ _ADD_BYTES = (
     sa.update(uploads)
     .filter_by(id=sa.bindparam("upload_id"))
     .values(stored_bytes=uploads.c.stored_bytes + sa.bindparam("size"))
+)
+_HOLDS = sa.select(holds.c.digest, holds.c.part).where(
+    holds.c.upload_id == sa.bindparam("upload_id"),
+    holds.c.digest.in_(sa.bindparam("digests", expanding=True)),
 )
 _RESERVE = sa.insert(objects_table)
 _OF_UPLOAD = sa.select(objects_table).filter_by(upload_id=sa.bindparam("upload_id"))
@@ -100,35 +105,47 @@ def release(sql: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
 
 
 def abort(database: Database, upload: UploadKey, grace_secs: float) -> None:
-    """What was never confirmed stops counting against the quota at once, so that the next try has room."""
     with database.shared(upload.run.project.id) as sql:
         if (found := row_to_close(sql, upload)) and found.entry_id is None:
-            release(sql, uploads.c.id == found.id)
-            unconfirmed = sql.scalars(sa.select(objects_table.c.id).filter_by(upload_id=found.id)).all()
-            for ids in paging.batches(unconfirmed):
-                objects.condemn(sql, upload.run.project, ids, grace_secs)
+            discard(sql, upload.run.project, found.id, grace_secs)
 
 
-def offer(database: Database, upload: UploadKey, offered: Offer) -> OfferReply:
-    """Pin every offered digest, stored or not: whichever object comes to stand for it is then safe."""
+def discard(sql: sa.Connection, project: ProjectKey, upload_id: int, grace_secs: float) -> None:
+    """What was never confirmed stops counting against the quota at once, so that the next try has room."""
+    release(sql, uploads.c.id == upload_id)
+    unconfirmed = sql.scalars(sa.select(objects_table.c.id).filter_by(upload_id=upload_id)).all()
+    for ids in paging.batches(unconfirmed):
+        objects.condemn(sql, project, ids, grace_secs)
+
+
+def offer(database: Database, upload: UploadKey, offered: Offer, part: int | None = None) -> OfferReply:
+    """Pin every offered digest, stored or not: whichever object comes to stand for it is then safe.
+
+    In a joint save, a chunk that another part has pinned first is that part's to send.
+    """
     project = upload.run.project
     with database.shared(project.id) as sql:
-        pin(sql, open_row(sql, upload), offered.digests)
+        of_others = pin(sql, open_row(sql, upload), offered.digests, part)
         found = objects.chosen(sql, project, offered.digests + offered.bases)
     present = {digest: found[digest].base for digest in offered.digests if objects.is_readable(found, digest)}
     return OfferReply(
-        missing=[digest for digest in offered.digests if digest not in present],
+        missing=[digest for digest in offered.digests if digest not in present and digest not in of_others],
         differences={digest: base for digest, base in present.items() if base},
         bases=[digest for digest in offered.bases if objects.can_be_base(found, digest)],
     )
 
 
 def reserve(
-    database: Database, upload: UploadKey, wanted: Sequence[NewObject], ttl_secs: float, reuse: bool = False
+    database: Database,
+    upload: UploadKey,
+    wanted: Sequence[NewObject],
+    ttl_secs: float,
+    reuse: bool = False,
+    part: int | None = None,
 ) -> tuple[list[tuple[NewObject, str]], list[str]]:
     """Pin the chunks, and record a key for each object that is needed, before anything is signed.
 
-    Returns those objects with their suffixes, and the digests that are stored already.
+    Returns those objects with their suffixes, and the digests that need no sending.
     A difference is left out if it would make a chain or its base is gone. Otherwise its row, from
     now on, keeps the base from collection.
 
@@ -137,12 +154,12 @@ def reserve(
     project = upload.run.project
     with database.shared(project.id) as sql:
         found = open_row(sql, upload)
-        pin(sql, found, [new.digest for new in wanted])
+        of_others = pin(sql, found, [new.digest for new in wanted], part)
         known = objects.chosen(
             sql, project, [each for new in wanted for each in (new.digest, new.base) if each]
         )
-        stored = [new.digest for new in wanted if objects.is_readable(known, new.digest)]
-        wanted = [new for new in wanted if not objects.is_readable(known, new.digest)]
+        stored = of_others | {new.digest for new in wanted if objects.is_readable(known, new.digest)}
+        wanted = [new for new in wanted if new.digest not in stored]
         must_be_alone = objects.serving_as_bases(sql, project, [new.digest for new in wanted if new.base])
         must_be_alone |= {new.base for new in wanted if new.base}
         earlier = _asked_before(sql, found.id, wanted) if reuse else {}
@@ -172,7 +189,7 @@ def reserve(
         if rows:
             sql.execute(_RESERVE, rows)
             projects.charge(sql, project, sum(new.size for new, suffix in reserved if suffix not in again))
-    return reserved, stored
+    return reserved, sorted(stored)
 
 
 def pending(database: Database, upload: UploadKey, suffixes: Collection[str]) -> list[Pending]:
@@ -232,31 +249,44 @@ def _choose(sql: sa.Connection, candidates: Sequence[Any]) -> dict[int, int]:
     return winners
 
 
-def check_complete(database: Database, upload: UploadKey, digests: Sequence[str]) -> int:
-    """Check that the upload has pinned all these chunks and that each is stored. Returns its row's id.
+def check_complete(
+    database: Database, upload: UploadKey, digests: Sequence[str], part: int | None = None
+) -> tuple[int, list[str]]:
+    """Check that the upload has pinned these chunks, and that each is stored or is another part's to send.
 
-    This needs no lock: while that row stays open, nothing that it has pinned can be collected.
+    Returns its row's id, and the chunks of the second kind. This needs no lock: while that row stays open,
+    nothing that it has pinned can be collected.
     """
+    awaited = []
     with database.read() as sql:
         if (mine := row(sql, upload)) is None:
             raise incomplete(f"upload {upload.request_id} is not open")
-        upload_id: int = mine.id
-        pinned = set(sql.scalars(sa.select(holds.c.digest).filter_by(upload_id=upload_id)))
         for batch in paging.batches(digests):
-            found = objects.chosen(sql, upload.run.project, batch)
+            pinned, found = _senders(sql, mine.id, batch), objects.chosen(sql, upload.run.project, batch)
             for digest in batch:
-                if digest not in pinned or not objects.is_readable(found, digest):
+                if digest in pinned and objects.is_readable(found, digest):
+                    continue
+                if part is None or pinned.get(digest) in (None, part):
                     raise incomplete(f"chunk {digest[:16]} has not been offered and stored")
-    return upload_id
+                awaited.append(digest)
+    return mine.id, awaited
 
 
-def pin(sql: sa.Connection, found: Any, digests: Collection[str]) -> None:
-    if digests:
-        rows = [
-            {"upload_id": found.id, "project_id": found.project_id, "digest": digest}
-            for digest in sorted(digests)
-        ]
-        sql.execute(insert_new(sql, holds), rows)
+def pin(sql: sa.Connection, found: Any, digests: Collection[str], part: int | None = None) -> set[str]:
+    """Returns those that another part had pinned before. The order keeps two parts from a deadlock."""
+    if not digests:
+        return set()
+    owners = {"upload_id": found.id, "project_id": found.project_id, "part": part}
+    sql.execute(insert_new(sql, holds), [owners | {"digest": digest} for digest in sorted(digests)])
+    senders = {} if part is None else _senders(sql, found.id, digests)
+    return {digest for digest, sender in senders.items() if sender not in (None, part)}
+
+
+def _senders(sql: sa.Connection, upload_id: int, digests: Collection[str]) -> dict[str, int | None]:
+    return {
+        row.digest: row.part
+        for row in sql.execute(_HOLDS, {"upload_id": upload_id, "digests": list(digests)})
+    }
 
 
 def _asked_before(

@@ -1,5 +1,7 @@
 """JAX's arrays and typed PRNG keys. They cannot be changed, so a load always makes new ones."""
 
+import contextlib
+import functools
 import sys
 import threading
 from typing import Any
@@ -7,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost._state.backends.jax.placement import NewArray, Place, narrowing, place_of
-from milepost._state.backends.live import LiveArray, can_import
+from milepost._state.backends.jax.placement import NewArray, NewShards, Place, box_of, narrowing, place_of
+from milepost._state.backends.live import LiveArray, SplitArray, can_import
 from milepost._state.deferred import Deferred
 from milepost._state.nodes import Refusal
 from milepost._state.slabs import pieces
@@ -74,11 +76,7 @@ class _Shard:
     """One device's part of an array. It is on the host only from its first read to its last."""
 
     def __init__(self, shard: Any, shape: tuple[int, ...]) -> None:
-        cuts = [
-            range(size)[cut]
-            for size, cut in zip(shape, (*shard.index, *[slice(None)] * len(shape)), strict=False)
-        ]
-        self._data, self._held = shard.data, Box(tuple(cut.start for cut in cuts), tuple(map(len, cuts)))
+        self._data, self._held = shard.data, box_of(shard.index, shape)
         self._host: NDArray[Any] | None = None
         self._unread = 0
         self._lock = threading.Lock()
@@ -134,7 +132,35 @@ def wrap(value: Any) -> LiveArray | None:
             "the JAX array has been deleted, as by a call that it was donated to",
             "Save what that call returned, or save before it",
         )
-    return array
+    return _own_shards(array) if spans_processes(value) else array
+
+
+def spans_processes(value: Any) -> bool:
+    """Whether it is an array, or describes one, of which other processes have some shards or copies."""
+    if not is_array(value) or isinstance(value, imported().core.Tracer):
+        return False
+    with contextlib.suppress(Refusal):
+        return place_of(value).spans_processes
+    return False
+
+
+def _own_shards(array: JaxArray) -> SplitArray:
+    """JAX keeps replicas equal, so only the first of each is saved."""
+    value = array.value
+    own = [
+        (box_of(each.index, array.shape).offset, each)
+        for each in value.addressable_shards
+        if not each.replica_id
+    ]
+    shards = [(offset, JaxArray(shard.data)) for offset, shard in own]
+    split = SplitArray(array, array.shape, shards, _first_process(value.sharding))
+    split.value, split.identity, split.is_elsewhere = value, array.identity, not value.addressable_shards
+    return split
+
+
+@functools.lru_cache(256)
+def _first_process(sharding: Any) -> int:
+    return min(int(device.process_index) for device in sharding.device_set)
 
 
 def misfit(template: JaxArray, dtype: str, detail: dict[str, Any]) -> str | None:
@@ -155,11 +181,12 @@ def allocate(dtype: str, shape: tuple[int, ...], detail: dict[str, Any], device:
     require_version("jax")
     if problem := narrowing(dtype):
         raise DeserializeError(f"cannot load an array of shape {shape}: {problem}")
-    return NewArray(dtype, shape, detail, Place.of_device(device))
+    place = Place.of_device(device)
+    return (NewShards if place.spans_processes else NewArray)(dtype, shape, detail, place)
 
 
 def present(array: LiveArray, detail: dict[str, Any]) -> Any:
-    assert isinstance(array, NewArray)
+    assert isinstance(array, NewArray | NewShards)
     return Deferred(array.result)
 
 

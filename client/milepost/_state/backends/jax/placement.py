@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from milepost._state.backends.live import LiveArray
+from milepost._state.backends.live import LiveArray, SplitArray
 from milepost._state.backends.numpy import NumpyArray
 from milepost._state.nodes import Refusal
 from milepost.errors import DeserializeError
 from milepost_core.format import dtypes
+from milepost_core.format.boxes import Box
 
 
 class Place(NamedTuple):
@@ -20,6 +21,10 @@ class Place(NamedTuple):
 
     sharding: Any = None
     device: Any = None
+
+    @property
+    def spans_processes(self) -> bool:
+        return self.sharding is not None and not self.sharding.is_fully_addressable
 
     @classmethod
     def of_device(cls, device: Any) -> "Place":
@@ -56,14 +61,15 @@ def place_of(value: Any) -> Place:
             sharding = sharding.update(mesh=mesh)
         if getattr(sharding.spec, "unreduced", None):
             raise Refusal("its shards are partial sums", "Reduce it first, with jax.reshard")
-    if not sharding.is_fully_addressable:
-        raise Refusal(
-            "the JAX array spans several hosts, which is not supported",
-            "Use a copy on one host, as from multihost_utils.process_allgather",
-        )
     if len(sharding.device_set) > 1 or getattr(value, "committed", True):
         return Place(sharding)
     return Place(device=next(iter(sharding.device_set)))
+
+
+def box_of(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
+    """A shard's index leaves out the axes of a key's data."""
+    cuts = [range(size)[cut] for size, cut in zip(shape, (*index, *[slice(None)] * len(shape)), strict=False)]
+    return Box(tuple(cut.start for cut in cuts), tuple(map(len, cuts)))
 
 
 def narrowing(dtype: str) -> str | None:
@@ -88,14 +94,10 @@ class NewArray(LiveArray):
         self._host = NumpyArray(np.empty(shape, dtypes.numpy_dtype(dtype)))
         self._missing = self._host.value.nbytes
         self._lock = threading.Lock()
-        jax = sys.modules["jax"]
         try:
-            if "prng" in detail:
-                shape = jax.eval_shape(self._typed, self._host.value).shape
-            if place.sharding is not None:
-                place.sharding.shard_shape(shape)
+            _typed_shape(dtype, shape, detail, place)
         except (IndexError, TypeError, ValueError) as error:
-            raise self._failure(error) from error
+            raise _failure(self.dtype, self.shape, error) from error
 
     @property
     def writable(self) -> bool:
@@ -117,7 +119,7 @@ class NewArray(LiveArray):
             try:
                 self.value = self._put().block_until_ready()
             except (RuntimeError, TypeError, ValueError) as error:
-                raise self._failure(error) from error
+                raise _failure(self.dtype, self.shape, error) from error
             del self._host
         return self.value
 
@@ -125,22 +127,70 @@ class NewArray(LiveArray):
         jax, (sharding, device) = sys.modules["jax"], self.device
         # JAX's settings are per thread, and any thread may come here. The caller's allowed this dtype.
         with _enable_x64(jax), jax.default_device(device), _without_mesh(jax):
-            array = self._typed(jax.device_put(self._host.value, sharding, may_alias=False))
+            array = _typed(jax.device_put(self._host.value, sharding, may_alias=False), self.detail)
             return array if sharding is None else jax.device_put(array, sharding)
 
-    def _typed(self, array: Any) -> Any:
-        jax = sys.modules["jax"]
-        if "prng" in self.detail:
-            return jax.random.wrap_key_data(array, impl=self.detail["prng"])
-        if not self.detail.get("weak_type"):
-            return array
-        # Only the primitive can be asked for a weak type.
-        return jax.lax.convert_element_type_p.bind(
-            array, new_dtype=array.dtype, weak_type=True, sharding=None
-        )
 
-    def _failure(self, error: Exception) -> DeserializeError:
-        return DeserializeError(f"cannot make a JAX array of {self.dtype} and shape {self.shape}: {error}")
+def _typed(array: Any, detail: dict[str, Any]) -> Any:
+    jax = sys.modules["jax"]
+    if "prng" in detail:
+        return jax.random.wrap_key_data(array, impl=detail["prng"])
+    if not detail.get("weak_type"):
+        return array
+    # Only the primitive can be asked for a weak type.
+    return jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
+def _typed_shape(dtype: str, shape: tuple[int, ...], detail: dict[str, Any], place: Place) -> tuple[int, ...]:
+    """The shape that JAX shows, which for a key lacks its data's axes. Raises unless it can be sharded so."""
+    jax = sys.modules["jax"]
+    if "prng" in detail:
+        data = jax.ShapeDtypeStruct(shape, dtypes.numpy_dtype(dtype))
+        shape = jax.eval_shape(lambda each: _typed(each, detail), data).shape
+    if place.sharding is not None:
+        place.sharding.shard_shape(shape)
+    return shape
+
+
+def _failure(dtype: str, shape: tuple[int, ...], error: Exception) -> DeserializeError:
+    return DeserializeError(f"cannot make a JAX array of {dtype} and shape {shape}: {error}")
+
+
+class NewShards(SplitArray):
+    """This process's shards of an array that spans several. Each leaves the host when it is whole."""
+
+    __slots__ = ("_arrays", "_boxes", "_shape")
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], detail: dict[str, Any], place: Place) -> None:
+        jax, like = sys.modules["jax"], NumpyArray(np.empty(0, dtypes.numpy_dtype(dtype)))
+        try:
+            self._shape = _typed_shape(dtype, shape, detail, place)
+        except (IndexError, TypeError, ValueError) as error:
+            raise _failure(dtype, shape, error) from error
+        indexes = place.sharding.addressable_devices_indices_map(self._shape)
+        self._boxes = {device: box_of(index, shape) for device, index in indexes.items()}
+        self._arrays = {
+            box: NewArray(dtype, box.shape, {}, Place(jax.sharding.SingleDeviceSharding(device)))
+            for box, device in {box: device for device, box in self._boxes.items()}.items()
+        }
+        super().__init__(like, shape, [(box.offset, array) for box, array in self._arrays.items()])
+        self.value, self.dtype, self.detail, self.device = None, dtype, detail, place
+
+    def result(self) -> Any:
+        jax = sys.modules["jax"]
+        if self.value is None:
+            with _without_mesh(jax):
+                arrays = [
+                    jax.device_put(self._arrays[box].result(), device) for device, box in self._boxes.items()
+                ]
+                if "prng" in self.detail:
+                    arrays = [_typed(each, self.detail) for each in arrays]
+                self.value = jax.make_array_from_single_device_arrays(
+                    self._shape, self.device.sharding, arrays
+                )
+            if self.detail.get("weak_type"):
+                self.value = _typed(self.value, self.detail)
+        return self.value
 
 
 def _enable_x64(jax: Any) -> Any:

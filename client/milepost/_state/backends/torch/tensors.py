@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import math
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,9 @@ from milepost_core.format.tree import Node
 
 if TYPE_CHECKING:
     import torch
+
+# Reading a mesh takes time in proportion to its ranks, and thousands of tensors share one.
+_groups: weakref.WeakKeyDictionary[Any, dict[tuple[bool, ...], int | None]] = weakref.WeakKeyDictionary()
 
 
 def imported() -> Any:
@@ -210,7 +214,7 @@ def is_sharded(value: object) -> bool:
 
 
 def from_shards(shape: tuple[int, ...], shards: Sequence[tuple[tuple[int, ...], Any]]) -> SplitArray:
-    """Stands, in a record or a template, for a tensor of which these are some shards."""
+    """Stands, in a record or a template, for a tensor of which these are some shards. They may be empty."""
     arrays = [(offset, _wrap_plain(shard)) for offset, shard in shards]
     return SplitArray(arrays[0][1], shape, arrays)
 
@@ -227,7 +231,7 @@ def _wrap_sharded(value: Any) -> SplitArray:
             raise Refusal("the DTensor's shard is not of the shape that its placements give")
         shards = [(tuple(chunk.offsets), local)]
     array = SplitArray(local, tuple(value.shape), shards, _shard_group(value))
-    array.value = value
+    array.value, array.is_elsewhere = value, mesh.get_coordinate() is None
     if isinstance(value, imported().nn.Parameter):
         array.detail["parameter"] = True
     if value.requires_grad:
@@ -252,14 +256,18 @@ def _check_boxed(value: Any) -> None:
             raise Refusal("the DTensor's shard is not one block", "Redistribute it to plain Shard placements")
 
 
-def _shard_group(value: Any) -> tuple[int, ...]:
-    """The ranks that, with this one, hold the tensor once. Other groups may have drifted from it."""
-    mesh = value.device_mesh
-    place = mesh.get_coordinate() or [0] * mesh.ndim
-    index = tuple(
-        at if each.is_replicate() else slice(None) for at, each in zip(place, value.placements, strict=True)
-    )
-    return tuple(sorted(mesh.mesh[index].flatten().tolist()))
+def _shard_group(value: Any) -> int | None:
+    """The first of the ranks that, with this one, hold the tensor once."""
+    mesh, replicated = value.device_mesh, tuple(each.is_replicate() for each in value.placements)
+    known = _groups.setdefault(mesh, {})
+    if replicated not in known:
+        place = mesh.get_coordinate() or [0] * mesh.ndim
+        ranks = mesh.mesh[
+            tuple(at if fixed else slice(None) for at, fixed in zip(place, replicated, strict=True))
+        ]
+        is_whole = ranks.numel() == 1 and mesh.get_coordinate() is not None
+        known[replicated] = None if is_whole else int(ranks.min())
+    return known[replicated]
 
 
 def _wrap_plain(value: torch.Tensor) -> LiveArray:
