@@ -1,4 +1,4 @@
-"""Llama-70B with Adam's moments, saved by 64 and by 1,024 simulated ranks to a service on PostgreSQL and MinIO.
+"""Llama-70B with Adam's moments, saved by 64 and by 1,024 simulated ranks, on PostgreSQL and MinIO.
 
 The ranks run one after another, through the real planner and save driver. Payloads and chunks are both 1,024
 times smaller than life, so a save has its real number of objects. Planning is timed on DTensors of full size.
@@ -30,8 +30,11 @@ from milepost_core.protocol.catalog import Selector
 SCALE, WIDTH, HIDDEN, KEYS, VOCABULARY = 1024, 8192, 28672, 1024, 128256
 LAYER = {
     **{f"self_attn.{name}_proj": (KEYS if name in "kv" else WIDTH, WIDTH) for name in "qkvo"},
-    "mlp.gate_proj": (HIDDEN, WIDTH), "mlp.up_proj": (HIDDEN, WIDTH), "mlp.down_proj": (WIDTH, HIDDEN),
-    "input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,),
+    "mlp.gate_proj": (HIDDEN, WIDTH),
+    "mlp.up_proj": (HIDDEN, WIDTH),
+    "mlp.down_proj": (WIDTH, HIDDEN),
+    "input_layernorm": (WIDTH,),
+    "post_attention_layernorm": (WIDTH,),
 }
 
 
@@ -64,10 +67,11 @@ def rows_of(shape, rank, size):
 
 
 def values(number, rows, row_shape):
-    """Every element differs, and can be computed from its place."""
+    """No two chunks are alike, and each element can be computed from its place."""
     columns = int(np.prod(row_shape))
-    places = np.arange(rows.start * columns, rows.start * columns + len(rows) * columns, dtype=np.float32)
-    return np.sin(places + np.float32(number / 4096)).reshape(len(rows), *row_shape)
+    places = np.arange(rows.start * columns, (rows.start + len(rows)) * columns, dtype=np.uint64)
+    mixed = (places + np.uint64(number << 32)) * np.uint64(0x9E3779B97F4A7C15)
+    return ((mixed >> np.uint64(40)) / 2**24).astype(np.float32).reshape(len(rows), *row_shape)
 
 
 def small_state(layers, rank, size, blank=False):
@@ -81,7 +85,7 @@ def small_state(layers, rank, size, blank=False):
 
 
 def plan_at_full_size(layers, size):
-    """The seconds of the first save's planning and of later ones', its memory, and the chunks that it cuts."""
+    """The seconds of planning from the second save on, the first's memory, and how many chunks it cuts."""
     import torch
     from torch.distributed.tensor import DTensor, Shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -120,7 +124,7 @@ def send_parts(layers, numbers, size):
 
 
 def resume(client, layers, rank, size):
-    """Load one rank's shards and check them. Returns the bytes of manifests that it has read, less the root."""
+    """Load one rank's shards and check them. Returns the bytes of the parts that it has read."""
     sizes, into = [], small_state(layers, rank, size, blank=True)
     with download.opened(client, Selector()) as found:
         root = client.take_lease(Selector()).manifest
@@ -133,7 +137,7 @@ def resume(client, layers, rank, size):
     for name, expected in small_state(layers, rank, size)["model"].items():
         for (_, own), (_, loaded) in zip(expected.shards, into["model"][name].shards, strict=True):
             assert np.array_equal(own.value, loaded.value)
-    return sizes[0], sum(sizes[1:])
+    return sum(sizes[1:])
 
 
 def save_and_resume(layers, size):
@@ -157,8 +161,7 @@ def save_and_resume(layers, size):
                 1 + len({chunk.digest for chunk in part.chunks}) for part in reader.parts(root.parts)
             )
         shares = [
-            max(resume(client, layers, rank, ranks)[1] for rank in (0, ranks // 3, ranks - 1))
-            / sum(sizes[1:])
+            max(resume(client, layers, rank, ranks) for rank in (0, ranks // 3, ranks - 1)) / sum(sizes[1:])
             for ranks in (size, size // 2, size * 125 // 128)
         ]
         return {

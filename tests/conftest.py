@@ -22,6 +22,7 @@ SLOW = (
     "tests/faults/test_faults.py",
     "tests/format/test_sanitizers.py",
     "tests/frozen/test_old_client.py",
+    "tests/integrations/test_sharded_examples.py",
     "tests/packaging/test_install.py",
     "tests/service/test_bad_stores.py",
     "tests/service/test_schemathesis.py",
@@ -39,6 +40,7 @@ NO_SKIPS = bool(os.environ.get("MILEPOST_TEST_NO_SKIP"))
 def pytest_configure():
     # Torch's idle threads would spin, on cores that the servers and the other workers need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
     # No test cuts the power, so waiting for a disk would prove nothing. Set TMPDIR to use one all the same.
     if "TMPDIR" not in os.environ and _has_room("/dev/shm"):
         tempfile.tempdir = os.environ["TMPDIR"] = "/dev/shm"

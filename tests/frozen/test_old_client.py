@@ -10,21 +10,12 @@ import numpy as np
 import pytest
 
 from milepost import RemoteCheckpointRecorder
-from tests.rig.process import ROOT, Missing
-
-COMMITS = {"0.1.0": "fd2d117886f6477703bec60aa794b112c3a6d186"}
+from tests.rig import releases
 
 
-@pytest.fixture(scope="module", params=COMMITS)
+@pytest.fixture(scope="module", params=releases.COMMITS)
 def installed(request, tmp_path_factory):
-    """The folder that the release is installed in. Its dependencies are those of this environment."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = ["git", "archive", "--prefix=source/", "-o", folder / "source.tar.gz", COMMITS[request.param]]
-    if subprocess.run(archive, cwd=ROOT, capture_output=True).returncode:
-        raise Missing(f"this checkout lacks the commit of {request.param}; run `git fetch --unshallow`")
-    install = ["install", "--quiet", "--no-deps", "--target", folder / "site", folder / "source.tar.gz"]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
-    return folder / "site"
+    return releases.install(request.param, tmp_path_factory.mktemp("release"))
 
 
 def test_it_resumes_what_today_saved_and_today_resumes_what_it_saved(

@@ -1,6 +1,5 @@
 """One rank of a scenario: `SCENARIO FOLDER RANK RANKS`. It exits with 0 only if all went as it should."""
 
-import os
 import sys
 import warnings
 from pathlib import Path
@@ -183,7 +182,7 @@ def stock_calls():
 
 def fail():
     future = dcp.async_save({"rows": spread(large(1), Shard(0))}, recorder, step=5)
-    with pytest.raises(milepost.RecorderError, match=f"at step 5 failed: .*{os.environ['EXPECTED']}"):
+    with pytest.raises(milepost.RecorderError, match=r"at step 5 failed: .*lost touch"):
         recorder.wait()
     assert future.exception()
 

@@ -66,22 +66,32 @@ class Outcome:
     wrong_runs: list
 
 
-def work(folder, backend_env, rounds):
-    """The clients share runs, so that they compete for versions. The kill comes about halfway."""
+def work(folder, backend_env, rounds, release=None):
+    """The clients share runs, so that they compete for versions. The kill comes about halfway.
+
+    `release` is the folder of another release to run, as both the service and the clients.
+    """
+    path = {"PYTHONPATH": str(release)} if release else {}
     with contextlib.ExitStack() as stack:
-        replicas = [Service(folder / name, backend_env, forked=True) for name in ("doomed", "survivor")]
+        replicas = [
+            Service(folder / name, backend_env | path, forked=True) for name in ("doomed", "survivor")
+        ]
         for replica in replicas:
             stack.callback(replica.kill)
         with ThreadPoolExecutor() as pool:
             doomed, survivor = pool.map(Service.start, replicas)
         balancer = stack.enter_context(contextlib.closing(Balancer(doomed.port, survivor.port)))
-        env = clean_environment() | {
-            "MILEPOST_URL": f"http://127.0.0.1:{balancer.port}",
-            "MILEPOST_TOKEN": survivor.token,
-            "MILEPOST_CONFIG_DIR": str(folder),
-            "MILEPOST_CACHE_DIR": str(folder / "cache"),
-            "MILEPOST_CACHE_BYTES": "0",
-        }
+        env = (
+            clean_environment()
+            | path
+            | {
+                "MILEPOST_URL": f"http://127.0.0.1:{balancer.port}",
+                "MILEPOST_TOKEN": survivor.token,
+                "MILEPOST_CONFIG_DIR": str(folder),
+                "MILEPOST_CACHE_DIR": str(folder / "cache"),
+                "MILEPOST_CACHE_BYTES": "0",
+            }
+        )
         # One pipe for all, so that their lines come in the order of events.
         reader, writer = os.pipe()
         lines, clients = stack.enter_context(open(reader)), []

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import time
 from unittest import mock
 
 import numpy as np
 import sqlalchemy as sa
 
+from milepost_core.protocol.references import Address
 from milepost_server.db import tables
-from milepost_server.db.catalog import projects
+from milepost_server.db.catalog import projects, runs
 from milepost_server.jobs.collect import collect
 from milepost_server.service import assemble
 from milepost_server.settings import Settings
@@ -57,6 +59,14 @@ class Collector:
     def expire_leases(self):
         self._backdate(tables.uploads.c.expires_at)
         self._backdate(tables.leases.c.expires_at)
+
+    def expire_leases_by(self, secs):
+        with self.replica.database.write() as sql:
+            is_open = tables.uploads.c.expires_at.is_not(None)
+            sql.execute(sa.update(tables.uploads).where(is_open).values(expires_at=time.time() - secs))
+
+    def run(self, name):
+        return runs.find(self.replica.database, Address(self.project, name))
 
     def silence_holders(self):
         key = projects.find(self.replica.database, self.project)

@@ -59,7 +59,8 @@ def opened(
     files: Callable[[str], bool] | None = None,
 ) -> Iterator[Checkpoint]:
     """`place` and `files` are those of a `JointView`."""
-    lease, source = client.take_lease(selector), _SignedChunks(client)
+    lease = client.take_lease(selector)
+    source = _SignedChunks(client, lease.urls)
     try:
         with client.renewing(lambda brief: brief.renew_lease(lease.id), lease.lease_secs):
             yield Checkpoint(lease, source, ManifestReader(source).view(lease.manifest, place, files))
@@ -71,17 +72,16 @@ def opened(
 
 
 class _SignedChunks(ChunkSource):
-    def __init__(self, client: RunClient) -> None:
-        self._client = client
-        self._urls: dict[str, str] = {}
+    def __init__(self, client: RunClient, urls: Mapping[str, str]) -> None:
+        self._client, self._urls = client, dict(urls)
         self._expected: list[str] = []
         self._places: dict[str, int] = {}
         self._signed_to = 0
         self._signing = threading.Lock()
 
     def expect(self, digests: Sequence[str]) -> None:
-        self._expected, self._signed_to = list(digests), 0
-        self._places = {digest: place for place, digest in enumerate(digests)}
+        self._expected, self._signed_to = [digest for digest in digests if digest not in self._urls], 0
+        self._places = {digest: place for place, digest in enumerate(self._expected)}
 
     def fetch(self, digest: str, buffer: Buffer, attempt: Attempt) -> Bytes:
         def once() -> Bytes:

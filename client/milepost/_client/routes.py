@@ -203,7 +203,7 @@ class RunClient(ServiceClient):
     # Loading.
 
     def take_lease(self, selector: Selector) -> Lease:
-        return self._call(Lease, "POST", f"{self._path}/leases", selector, parts=True)
+        return self._call(Lease, "POST", f"{self._path}/leases", selector, format=max(FORMATS))
 
     def renew_lease(self, lease: str) -> None:
         self._request("PUT", f"{_project(self.address.project)}/leases/{lease}")

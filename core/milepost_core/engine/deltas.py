@@ -33,7 +33,7 @@ class Baseline:
         self.full_version = version if delta_from is None else delta_from
         self.generation = manifest.generation
         self.chunks = {chunk.slot: chunk for chunk in manifest.chunks}
-        self.tensors = {tensor.slot: tensor for tensor in manifest.tensors}
+        self.tensors = {tensor.slot: tensor for tensor in manifest.tensors if tensor.nbytes}
 
     def replaces(self, older: "Baseline") -> bool:
         """Whether this has most of the older one's bytes under the same names, and so is its successor."""

@@ -303,12 +303,16 @@ class Selector(Request):
 
 @dataclass(frozen=True)
 class Lease:
-    """Keeps an entry's chunks in the store while they are read, even if the entry is deleted."""
+    """Keeps an entry's chunks in the store while they are read, even if the entry is deleted.
+
+    `urls` has signed URLs for the first chunks that the reader will want.
+    """
 
     id: Id
     entry: Entry
     manifest: Digest
     lease_secs: Seconds
+    urls: dict[Digest, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Routes by which the client loads: lease an entry, then fetch its chunks from the store."""
 
-from fastapi import Response
+from typing import Annotated
+
+from fastapi import Query, Response
 
 from milepost_core.protocol.catalog import Lease, Selector
 from milepost_core.protocol.fields import Digest, Id, Name
@@ -16,12 +18,14 @@ router = routing.router("downloads")
 
 
 @router.post(RUN + "/leases", response_model=Lease, status_code=201)
-def take_lease(caller: Caller, project: Name, run: Name, body: Selector, parts: bool = False) -> Response:
+def take_lease(
+    caller: Caller, project: Name, run: Name, body: Selector, format: Annotated[int, Query(ge=1, le=255)] = 1
+) -> Response:
     """Pick an entry, and keep its chunks from collection while they are read.
 
-    `parts` says that the client can read the root and the parts of a joint save.
+    `format` is the newest format of chunks and manifests that the client reads.
     """
-    return answer(recoding.take_lease(caller.service, caller.run(project, run, "read"), body, parts), 201)
+    return answer(recoding.take_lease(caller.service, caller.run(project, run, "read"), body, format), 201)
 
 
 @router.put(PROJECT + "/leases/{lease}", status_code=204)

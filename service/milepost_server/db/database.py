@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import logging
+import math
 import sqlite3
 import threading
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -22,11 +24,13 @@ from milepost_server.disk import Disk
 PROJECT = "/"
 
 _LOCK_WAIT_SECS = 60
-_POOL = {"pool_size": 10, "max_overflow": 10, "pool_timeout": _LOCK_WAIT_SECS, "hide_parameters": True}
+_POOL = {"pool_size": 20, "max_overflow": 0, "pool_timeout": _LOCK_WAIT_SECS, "hide_parameters": True}
 
 _POSTGRES_OPTIONS = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "60000"}
 # A pooler in transaction mode, such as PgBouncer, would run a prepared statement on another connection.
-_UNPREPARED = {"prepare_threshold": None}
+# Transactions begin only where this module says, which saves a round trip or two each.
+_DRIVER_OPTIONS = {"prepare_threshold": None, "autocommit": True}
+_IDLE_SECS = 0.25
 _READ_ONLY = "25006"
 # A replica that freezes loses its locks, and those who wait for them do not use up the pool meanwhile.
 _POSTGRES_BOUNDS = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
@@ -78,7 +82,9 @@ class Database:
             )
         else:
             parsed = parsed.set(drivername="postgresql+psycopg", query={**_POSTGRES_OPTIONS, **parsed.query})
-            self._engine = sa.create_engine(parsed, pool_pre_ping=True, connect_args=_UNPREPARED, **_POOL)
+            self._engine = sa.create_engine(parsed, connect_args=_DRIVER_OPTIONS, pool_use_lifo=True, **_POOL)
+            sa.event.listen(self._engine, "checkin", _note_use)
+            sa.event.listen(self._engine, "checkout", self._test_if_idle)
         self.watermark = Watermark()
         self._engine.update_execution_options(watermark=self.watermark)
         # A failover or a restore shows first as a broken connection.
@@ -86,20 +92,26 @@ class Database:
         # SQLite's own writers poll for their turn, and one can starve; this process's writers queue here.
         self._writers = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def read(self) -> Iterator[sa.Connection]:
+    def read(self) -> AbstractContextManager[sa.Connection]:
         """A consistent view, which blocks nobody."""
-        with self._transaction("BEGIN", "REPEATABLE READ") as sql:
-            yield sql
+        return self._transaction("BEGIN" if self.is_sqlite else "BEGIN ISOLATION LEVEL REPEATABLE READ")
+
+    def glance(self) -> AbstractContextManager[sa.Connection]:
+        """For queries that need not see the same moment. Without a transaction, they cost much less."""
+        return self._transaction(None)
 
     @contextlib.contextmanager
-    def write(self, *locks: str) -> Iterator[sa.Connection]:
-        """SQLite has one writer at a time, and so needs no locks."""
+    def write(self, *locks: str, atomic: bool = True) -> Iterator[sa.Connection]:
+        """SQLite has one writer at a time, and so needs no locks.
+
+        A lone statement that waits for no row need not ask to be `atomic`.
+        """
         if self.disk:
             self.disk.make_room()
-        with self._writers, self._transaction("BEGIN IMMEDIATE", "READ COMMITTED") as sql:
-            if not self.is_sqlite:
-                sql.exec_driver_sql("; ".join([_POSTGRES_BOUNDS, *locks]))
+        begin = (
+            "; ".join(["BEGIN ISOLATION LEVEL READ COMMITTED", _POSTGRES_BOUNDS, *locks]) if atomic else None
+        )
+        with self._writers, self._transaction("BEGIN IMMEDIATE" if self.is_sqlite else begin) as sql:
             yield sql
 
     def shared(self, project_id: int, subject: str | None = None) -> AbstractContextManager[sa.Connection]:
@@ -125,14 +137,20 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
+    def _test_if_idle(self, connection: Any, record: Any, _: Any) -> None:
+        """One that has lain unused may be dead. A busy one that dies fails a request, which is sent again."""
+        if time.monotonic() - record.info.get("used_at", math.inf) > _IDLE_SECS:
+            try:
+                connection.execute("SELECT 1")
+            except self._engine.dialect.loaded_dbapi.Error as error:
+                raise sa.exc.InvalidatePoolError from error
+
     @contextlib.contextmanager
-    def _transaction(self, sqlite_begin: str, isolation: str) -> Iterator[sa.Connection]:
+    def _transaction(self, begin: str | None) -> Iterator[sa.Connection]:
         try:
             with self._engine.connect() as sql:
-                if self.is_sqlite:
-                    sql.exec_driver_sql(sqlite_begin)
-                else:
-                    sql.execution_options(isolation_level=isolation)
+                if begin:
+                    sql.exec_driver_sql(begin)
                 yield sql
                 sql.commit()
         except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
@@ -145,6 +163,10 @@ class Database:
             self.watermark.doubt()
             self._engine.dispose()
             raise ServiceUnavailable("the database has become read-only") from error
+
+
+def _note_use(_: Any, record: Any) -> None:
+    record.info["used_at"] = time.monotonic()
 
 
 def take_turn(sql: sa.Connection, project_id: int, subject: str) -> None:

@@ -21,13 +21,13 @@ _LOOK_UP = _WITH_PROJECT.where(tokens.c.hash == sa.bindparam("hash"))
 
 
 def by_secret(database: Database, secret: str) -> Token | None:
-    with database.read() as sql:
+    with database.glance() as sql:
         found = sql.execute(_LOOK_UP, {"hash": _hash(secret)}).first()
     return _describe(found, found.project) if found else None
 
 
 def by_id(database: Database, uid: str) -> Token | None:
-    with database.read() as sql:
+    with database.glance() as sql:
         found = sql.execute(_WITH_PROJECT.where(tokens.c.uid == uid)).first()
     return _describe(found, found.project) if found else None
 

@@ -125,6 +125,8 @@ class S3Store:
         wanted = self._object(key) | ({"Range": f"bytes=0-{length - 1}"} if length else {})
 
         def read() -> bytes | None:
+            if length is None and (answer := self._try_directly("GET", key, {})):
+                return answer.content
             try:
                 return self._client.get_object(**wanted)["Body"].read()
             except self._client.exceptions.NoSuchKey:
@@ -143,13 +145,15 @@ class S3Store:
         return iter(first)
 
     def put(self, key: str, data: bytes) -> None:
-        summed = {
-            "ChecksumCRC32" if self.checksum == "crc32" else "ContentMD5": uploads.checksum(
-                self.checksum, data
-            )
-        }
+        checksum = uploads.checksum(self.checksum, data)
+        summed = {"ChecksumCRC32" if self.checksum == "crc32" else "ContentMD5": checksum}
+
+        def write() -> None:
+            if not self._try_directly("PUT", key, {_HEADERS[self.checksum]: checksum}, data):
+                self._client.put_object(**self._object(key) | summed, Body=data)
+
         try:
-            self._call(lambda: self._client.put_object(**self._object(key) | summed, Body=data))
+            self._call(write)
         except ServiceUnavailable:
             self._probe_at = 0
             raise
@@ -194,10 +198,17 @@ class S3Store:
         url = self._own.url(method, key, 60, headers)
         return self._http.send(AWSPreparedRequest(method, url, headers, body, False))
 
+    def _try_directly(
+        self, method: str, key: str, headers: Any, body: bytes | None = None
+    ) -> AWSResponse | None:
+        """Every save comes here. boto3, which explains but costs far more, is for when the store refuses."""
+        answer = self._send(method, key, headers, body)
+        is_whole = method != "GET" or answer.headers.get("Content-Length") == str(len(answer.content))
+        return answer if answer.status_code == 200 and is_whole else None
+
     def _size(self, key: str) -> int | None:
-        # Every chunk of every save comes here. boto3, which retries and explains, is for when that fails.
         with contextlib.suppress(BotoCoreError, KeyError, ValueError):
-            if (answer := self._send("HEAD", key, {})).status_code == 200:
+            if answer := self._try_directly("HEAD", key, {}):
                 return int(answer.headers["Content-Length"])
         try:
             return self._client.head_object(**self._object(key))["ContentLength"]

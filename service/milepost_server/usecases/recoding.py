@@ -7,6 +7,7 @@ import numpy as np
 from milepost_core.engine.codec import Codec, Elements, encoded_bound
 from milepost_core.engine.reader import ChunkReader
 from milepost_core.format.chunk import CHUNK_BYTES, FORMATS, Bytes, digest_of
+from milepost_core.format.manifest import JOINT_VERSION
 from milepost_core.format.root import Root
 from milepost_core.format.views import JointView
 from milepost_core.protocol.catalog import Lease, Selector
@@ -26,10 +27,17 @@ ROUTE = "recoded"
 _RECODING_BYTES = 6 * CHUNK_BYTES
 
 
-def take_lease(service: Service, run: RunKey, selector: Selector, reads_parts: bool) -> Lease:
-    """A client that cannot read parts is given the digest of one manifest, merged from them on request."""
-    lease, is_joint = leases.take(service.database, run, selector, service.settings.lease_secs)
-    if reads_parts or not is_joint:
+def take_lease(service: Service, run: RunKey, selector: Selector, version: int) -> Lease:
+    """`version` is the newest format of chunks and manifests that the client reads.
+
+    One that cannot read parts is given the digest of one manifest, which is merged from them on request.
+    """
+    taken = leases.take(service.database, run, selector, service.settings.lease_secs)
+    lease = taken.lease
+    if version >= JOINT_VERSION:
+        first = ChunkList(list(taken.first_chunks), list(range(1, version + 1)))
+        return dataclasses.replace(lease, urls=locate(service, run.project, first).urls)
+    if not taken.is_joint:
         return lease
     try:
         digest = digest_of(_merged(service, run.project, lease.manifest))

@@ -48,7 +48,7 @@ class Contents:
 
 
 def committed(database: Database, upload: UploadKey) -> Entry | None:
-    with database.read() as sql:
+    with database.glance() as sql:
         return _receipt(sql, upload)
 
 

@@ -48,7 +48,7 @@ def apply(
     database: Database, run: RunKey, attempt: int | None, lease_secs: float, rule: Rule
 ) -> tuple[Holding, Writer]:
     """As `editing`, for requests that seldom change more than a heartbeat, and then need no lock."""
-    with database.read() as sql:
+    with database.glance() as sql:
         found = runs.row(sql, run)
         writer = Writer(run.job, runs.named_attempt(sql, run, found, attempt))
     holding = Holding(found, lease_secs)

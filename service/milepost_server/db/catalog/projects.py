@@ -29,11 +29,12 @@ class ProjectKey:
 
 
 _KEY = sa.select(projects.c.id, projects.c.uid, projects.c.name)
+_FIND = _KEY.filter_by(name=sa.bindparam("name"))
 
 
 def find(database: Database, name: str) -> ProjectKey:
-    with database.read() as sql:
-        row = sql.execute(_KEY.filter_by(name=name)).first()
+    with database.glance() as sql:
+        row = sql.execute(_FIND, {"name": name}).first()
     if row is None:
         raise NotFound(f"there is no project {name}", "project_not_found")
     return ProjectKey(*row)

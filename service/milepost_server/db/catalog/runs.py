@@ -47,7 +47,7 @@ _UPDATE = sa.update(runs).where(runs.c.id == sa.bindparam("run_id"))
 
 def find(database: Database, address: Address, uid: str | None = None) -> RunKey:
     """With `uid`, only the run of that id will do."""
-    with database.read() as sql:
+    with database.glance() as sql:
         found = sql.execute(_FIND, {"project": address.project, "run": address.run}).first()
     if uid is not None and (found is None or found[3] != uid):
         namesake = ", and another run has its name now" * (found is not None)

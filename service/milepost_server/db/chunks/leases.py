@@ -3,7 +3,8 @@
 import contextlib
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
@@ -14,31 +15,45 @@ from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
 from milepost_server.db.tables import entries as entries_table
-from milepost_server.db.tables import leases
+from milepost_server.db.tables import holds, leases, uploads
 
 _INSERT = sa.insert(leases)
 _END = sa.delete(leases).filter_by(uid=sa.bindparam("uid"), project_id=sa.bindparam("project_id"))
-_ENTRY = sa.select(entries_table.c.id).filter_by(id=sa.bindparam("id"))
+_FEW = 16
+_HELD = (
+    sa.select(holds.c.digest)
+    .select_from(entries_table.outerjoin(uploads, uploads.c.entry_id == entries_table.c.id).outerjoin(holds))
+    .where(entries_table.c.id == sa.bindparam("id"))
+    .limit(_FEW + 1)
+)
 
 
-def take(database: Database, run: RunKey, selector: Selector, lease_secs: float) -> tuple[Lease, bool]:
-    """Resolve the selector and lease its entry. The flag says whether that was saved in parts.
+@dataclass(frozen=True)
+class Taken:
+    lease: Lease
+    is_joint: bool
+    # All the chunks of a small checkpoint, and otherwise only its manifest.
+    first_chunks: Sequence[str]
 
-    It takes no lock, and so waits for no writer. If the entry is still there once the lease is visible,
-    whoever collects it later will see the lease.
+
+def take(database: Database, run: RunKey, selector: Selector, lease_secs: float) -> Taken:
+    """Resolve the selector and lease its entry. It takes no lock, and so waits for no writer.
+
+    If the entry is still there once the lease is visible, whoever collects it later will see the lease.
     """
     while True:
-        uid = secrets.token_hex(16)
-        with database.write() as sql:
-            found = entries.find(sql, run, selector)
-            owners = {"project_id": run.project.id, "entry_id": found.id}
-            sql.execute(_INSERT, {"uid": uid, "expires_at": time.time() + lease_secs, **owners})
         with database.read() as sql:
-            if sql.scalar(_ENTRY, {"id": found.id}):
-                return Lease(
-                    uid, entries.describe(sql, run, [found])[0], found.manifest, lease_secs
-                ), found.num_parts > 1
-        end(database, run.project, uid)
+            found = entries.find(sql, run, selector)
+            (entry,) = entries.describe(sql, run, [found])
+        lease = Lease(secrets.token_hex(16), entry, found.manifest, lease_secs)
+        with database.write(atomic=False) as sql:
+            owners = {"project_id": run.project.id, "entry_id": found.id}
+            sql.execute(_INSERT, {"uid": lease.id, "expires_at": time.time() + lease_secs, **owners})
+            rows = sql.scalars(_HELD, {"id": found.id}).all()
+        if rows:
+            digests = {found.manifest, *filter(None, rows if len(rows) <= _FEW else ())}
+            return Taken(lease, found.num_parts > 1, list(digests))
+        end(database, run.project, lease.id)
 
 
 def note_merged(database: Database, lease: Lease, digest: str) -> None:
@@ -61,7 +76,7 @@ def renew(database: Database, project: ProjectKey, uid: str, lease_secs: float) 
 
 
 def end(database: Database, project: ProjectKey, uid: str) -> None:
-    with database.write() as sql:
+    with database.write(atomic=False) as sql:
         sql.execute(_END, {"uid": uid, "project_id": project.id})
 
 
@@ -70,7 +85,7 @@ class Held:
 
     def __init__(self, database: Database, run: RunKey, selector: Selector, lease_secs: float) -> None:
         self._database, self._project = database, run.project
-        self.lease, self._renewed = take(database, run, selector, lease_secs)[0], time.monotonic()
+        self.lease, self._renewed = take(database, run, selector, lease_secs).lease, time.monotonic()
 
     def renew_if_due(self) -> None:
         if time.monotonic() - self._renewed > self.lease.lease_secs / 4:

@@ -41,7 +41,7 @@ def chosen(sql: sa.Connection, project: ProjectKey, digests: Iterable[str]) -> d
 
 
 def locate(database: Database, project: ProjectKey, digests: Iterable[str]) -> dict[str, StoredObject]:
-    with database.read() as sql:
+    with database.glance() as sql:
         return chosen(sql, project, digests)
 
 

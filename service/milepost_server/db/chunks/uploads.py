@@ -193,7 +193,7 @@ def reserve(
 
 
 def pending(database: Database, upload: UploadKey, suffixes: Collection[str]) -> list[Pending]:
-    with database.read() as sql:
+    with database.glance() as sql:
         given = {"upload_id": open_row(sql, upload, _ROW).id, "suffixes": list(suffixes)}
         return [
             Pending(each.suffix, objects.key_of(upload.run.project, each.digest, each.suffix), each.size)
@@ -258,7 +258,7 @@ def check_complete(
     nothing that it has pinned can be collected.
     """
     awaited = []
-    with database.read() as sql:
+    with database.glance() as sql:
         if (mine := row(sql, upload)) is None:
             raise incomplete(f"upload {upload.request_id} is not open")
         for batch in paging.batches(digests):

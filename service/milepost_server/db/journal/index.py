@@ -33,13 +33,13 @@ _MARK_WRITTEN = (
 
 def waiting(database: Database, run_id: int | None) -> Sequence[Any]:
     """Some unwritten entries: of one run and of the projects, or else of anything."""
-    with database.read() as sql:
+    with database.glance() as sql:
         return sql.execute(_ALL_WAITING if run_id is None else _SOME_WAITING, {"run_id": run_id}).all()
 
 
 def mark_written(database: Database, rows: Sequence[Any]) -> None:
     database.watermark.raise_to(max(row.number for row in rows))
-    with database.write() as sql:
+    with database.write(atomic=False) as sql:
         sql.execute(_MARK_WRITTEN, {"keys": [row.key for row in rows], "now": time.time()})
 
 
