@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -214,3 +215,15 @@ def test_damage_is_named():
     assert "byte order" in Opened(zip_file(members | {"archive/byteorder": b"middle"})).note
     del members["archive/data/0"]
     assert "lacks the member 'archive/data/0'" in Opened(zip_file(members)).note
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_a_file_of_a_distributed_checkpoint_gives_each_of_its_values(tmp_path):
+    state = {"a": torch.arange(6.0).reshape(2, 3), "b": torch.ones(4, dtype=torch.bfloat16), "lr": 0.5}
+    torch.distributed.checkpoint.save(state, checkpoint_id=tmp_path)
+    data = (tmp_path / "__0_0.distcp").read_bytes()
+    opened = Opened(data, "__0_0.distcp")
+    assert (opened.format, all(each.offset for each in opened.tensors)) == ("torch-distcp", True)
+    assert sorted(map(repr, opened.load())) == sorted(map(repr, state.values()))
+    for broken in (data[:-30], data[:100] + data):
+        assert Opened(broken, "__0_0.distcp").note.startswith("looks like torch-distcp, but")

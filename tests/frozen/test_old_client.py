@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 
 from milepost import RemoteCheckpointRecorder
+from milepost.integrations import dcp
+from tests.ranks.conftest import new_job  # noqa: F401
+from tests.ranks.states import shard, whole
 from tests.rig import releases
 
 
@@ -48,3 +51,30 @@ def test_it_resumes_what_today_saved_and_today_resumes_what_it_saved(
         weights[::100] += 1
     assert np.array_equal(state["w"], weights)
     assert np.array_equal(RemoteCheckpointRecorder(open_run("run-pushed")).load()["w"], weights)
+
+
+def test_it_loads_what_several_ranks_have_saved_in_parts(installed, any_database, new_job, project, tmp_path):  # noqa: F811
+    def save(rank, recorder):
+        dcp.save({"w": shard(whole(1), rank, 3), "same": whole(2), f"own{rank}": rank}, recorder)
+        (folder := tmp_path / f"disk-{rank}").mkdir()
+        (folder / f"file-{rank}").write_text(f"of rank {rank}")
+        dcp.async_save_files(folder, recorder).result()
+
+    new_job(any_database, 3).all(save)
+    script = f"""
+import numpy, milepost
+recorder = milepost.RemoteCheckpointRecorder(milepost.ExperimentRun("{project}/run", mode="read"))
+numpy.savez("loaded", **recorder.load(version=1))
+recorder.load_files("files")
+"""
+    env = os.environ | {"PYTHONPATH": str(installed), "MILEPOST_CACHE_DIR": str(tmp_path / "old")}
+    subprocess.run([sys.executable, "-c", script], env=env, check=True, cwd=tmp_path)
+    with np.load(tmp_path / "loaded.npz") as loaded:
+        assert (np.array_equal(loaded["w"], whole(1)), np.array_equal(loaded["same"], whole(2))) == (
+            True,
+            True,
+        )
+        assert [loaded[f"own{rank}"] for rank in range(3)] == [0, 1, 2]
+    assert [each.read_text() for each in sorted(tmp_path.glob("files/*"))] == [
+        f"of rank {n}" for n in range(3)
+    ]

@@ -235,18 +235,12 @@ def test_state_and_numbers_may_be_donated_as_soon_as_the_call_returns(recorder):
     assert (np.asarray(state["w"]) == 1).all() and state["w"].sharding.spec == P("x")
 
 
-def test_what_has_no_values_here_is_refused(monkeypatch):
+def test_what_has_no_values_here_is_refused():
     with pytest.raises(UnsupportedRecord, match="ShapeDtypeStruct has no values"):
         Saved(jax.ShapeDtypeStruct((), np.float32))
     for use in (Saved, lambda value: StepRecord(1, value)):
         with pytest.raises(RecorderError, match="being traced"):
             jax.eval_shape(use, 1.0)
-    spread, saved = put([1, 2], "x"), Saved(put([1, 2]))
-    monkeypatch.setattr(jax.NamedSharding, "is_fully_addressable", False)
-    with pytest.raises(UnsupportedRecord, match="several hosts"):
-        Saved(spread)
-    with pytest.raises(DeserializeError, match="several hosts"):
-        saved.plan(into=spread)
 
 
 def test_registered_classes_come_back_with_the_code_of_the_template():

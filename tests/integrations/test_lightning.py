@@ -252,7 +252,6 @@ def test_what_would_not_work_is_refused(job, open_run):
     run = open_run()
     for options, message in [
         ({"plugins": []}, "needs Trainer"),
-        ({"strategy": "ddp_spawn", "devices": 2}, "strategy='ddp'"),
         ({"logger": job.MilepostLogger(open_run())}, "same ExperimentRun"),
     ]:
         with pytest.raises(InvalidRequest, match=message):

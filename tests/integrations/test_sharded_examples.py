@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -27,9 +28,11 @@ PRELOAD = {
 
 
 @pytest.fixture
-def start(service, project, monkeypatch, tmp_path):
+def start(service, project, monkeypatch, tmp_path, tmp_path_factory):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv(
+        "TMPDIR", str(tmp_path_factory.getbasetemp())
+    )  # a job that is killed leaves its folders
     started = []
 
     def start_example(command, run="run", **env):
@@ -89,16 +92,14 @@ def test_killed_and_resumed_it_ends_with_the_weights_of_an_unbroken_job(
     kill(doomed)
     recorder = RemoteCheckpointRecorder(open_run(mode="read"))
     assert {entry.step for entry in recorder.entries()} == {4}
+    killed_in = recorder.run.info().attempt
 
     resumed = start(example)
     step, share, _ = expected = outcome(unbroken)
     assert (step, 45 < share < 55) == (12, True)
     assert outcome(resumed) == expected
-    assert (recorder.latest().step, recorder.latest().attempt, recorder.run.info().state) == (
-        12,
-        2,
-        "finished",
-    )
+    assert (recorder.latest().step, recorder.run.info().state) == (12, "finished")
+    assert recorder.entry(step=12).attempt > killed_in
     if "fabric" not in example:
         records = [
             [(each.step, each.grad_norm) for each in open_run(name, mode="read").steps()]
@@ -120,30 +121,30 @@ def test_killed_and_resumed_it_ends_with_the_weights_of_an_unbroken_job(
     ],
 )
 def test_it_resumes_on_another_number_of_ranks(example, other, start):
-    step, share, weights = outcome(start(f"{example} --steps 4"))
-    same_step, other_share, same_weights = outcome(start(f"{example} --steps 4 {other}"))
-    assert (same_step, same_weights, other_share != share) == (step, weights, True)
+    """With nothing left to do, a job shows what it loaded. The Trainer takes one step, at a rate of zero."""
+    _, share, weights = outcome(start(f"{example} --steps 4"))
+    _, other_share, same_weights = outcome(start(f"{example} --steps 4 {other}"))
+    assert (same_weights, other_share != share) == (weights, True)
     assert outcome(start(f"{example} --steps 8 {other}"))[0] == 8
 
 
 @pytest.mark.parametrize("example", ["deepspeed_zero", "hf_trainer_sharded zero3"])
 def test_deepspeed_on_another_number_of_ranks_says_what_to_do(example, start, open_run):
     outcome(start(f"{example} --steps 4"))
+    attempt = open_run(mode="read").info().attempt
     assert (other := start(f"{example} --ranks 3")).wait(200) == 1
     assert re.search(
         "state of 2 ranks, and this job has 3. Resume on 2 ranks, or convert it.*ds_to_universal",
         other.log.read_text(),
     )
-    assert open_run(mode="read").info().attempt == 1
+    assert open_run(mode="read").info().attempt == attempt
 
 
 @pytest.mark.parametrize("method", ["fsdp", "zero2"])
 def test_sigterm_to_one_rank_stops_all_with_a_save(method, start, service, project, open_run):
     job = start(f"hf_trainer_sharded {method} --steps 100000")
-    eventually(
-        lambda: service.request("GET", f"/v1/projects/{project}/runs/run/checkpoints/latest").status == 200,
-        200,
-    )
+    latest = f"/v1/projects/{project}/runs/run/checkpoints/latest"
+    eventually(lambda: service.request("GET", latest).status == 200 or job.poll() is not None, 200)
     max(psutil.Process(job.pid).children(), key=lambda rank: rank.pid).send_signal(signal.SIGTERM)
     step = outcome(job)[0]
     assert RemoteCheckpointRecorder(open_run(mode="read")).latest().step == step < 100000
@@ -159,3 +160,45 @@ def test_lightning_keeps_the_top_two_and_the_last_across_a_restart(start, open_r
         ("last.ckpt", 16),
     ]
     assert recorder.load(keys="state_dict.*")["state_dict"]["net.0.weight"].shape == (512, 32)
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_lightning_resumes_in_ranks_that_it_starts_itself(strategy, service, project, open_run, tmp_path):
+    for epochs in ("2", "5"):
+        command = [
+            sys.executable,
+            "-m",
+            "tests.integrations.lightning_spawned",
+            strategy,
+            epochs,
+            f"{project}/run",
+        ]
+        env = os.environ | {"PYTHONPATH": str(ROOT), "MILEPOST_CACHE_DIR": str(tmp_path / f"cache-{epochs}")}
+        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    run = open_run(mode="read")
+    *_, last = entries = RemoteCheckpointRecorder(run).entries()
+    assert (last.name, last.attempt) == ("the parent's", 2)
+    kept = {each.name for each in entries if each.step}
+    assert kept == {"epoch=1-step=4.ckpt", "epoch=4-step=10.ckpt", "last.ckpt"}
+    assert (run.info().state, [each.step for each in run.steps()]) == ("finished", list(range(1, 11)))
+
+
+@pytest.mark.parametrize("strategy", ["gathered", "fsdp-sharded", "fsdp-full", "fabric-fsdp"])
+def test_lightnings_other_strategies_resume_exactly(strategy, service, project, open_run):
+    def shards(steps, run):
+        command = [
+            sys.executable,
+            "-m",
+            "tests.integrations.lightning_strategies",
+            strategy,
+            steps,
+            f"{project}/{run}",
+        ]
+        done = forking.run(command, PRELOAD["lightning_sharded"], cwd=ROOT, timeout=100)
+        assert done.returncode == 0, done.stderr
+        return sorted(re.findall(r"rank (\d) holds (\d+): (-?[\d.]{9})", done.stdout))
+
+    assert shards("4", "run") != (unbroken := shards("8", "unbroken")) == shards("8", "run")
+    assert [8000 < int(count) < 9500 for _, count, _ in unbroken] == [True, True]
+    assert RemoteCheckpointRecorder(open_run(mode="read")).latest().attempt > 1

@@ -39,6 +39,8 @@ _HEADERS = {"crc32": "x-amz-checksum-crc32", "md5": "Content-MD5"}
 # A request's own client retries for longer, so this need only outlast a few 503s.
 _RETRY_SECS = 3
 _PROBE_SECS = 300
+# To connect, and then for each read.
+_TIMEOUT_SECS: Any = (5, 30)
 
 
 @contextlib.contextmanager
@@ -46,7 +48,12 @@ def _reaching() -> Iterator[None]:
     try:
         yield
     except (BotoCoreError, ClientError) as error:
-        raise ServiceUnavailable(f"the S3 store is not usable: {error}") from error
+        raise ServiceUnavailable(_unusable(error)) from None
+
+
+def _unusable(error: Exception) -> str:
+    """The message reaches clients and the log, so it must not have a URL's signature."""
+    return "the S3 store is not usable: " + re.sub(r'\?X-Amz-[^\s"]*', "", str(error))
 
 
 def _retried(call: Callable[[], _T], budget_secs: float = _RETRY_SECS) -> _T:
@@ -59,10 +66,10 @@ def _retried(call: Callable[[], _T], budget_secs: float = _RETRY_SECS) -> _T:
             exceptions.IncompleteReadError,
         ) as error:
             timed_out = isinstance(error, exceptions.ConnectTimeoutError | exceptions.ReadTimeoutError)
-            raise Transient(f"the S3 store is not usable: {error}", timed_out=timed_out) from error
+            raise Transient(_unusable(error), timed_out=timed_out) from None
         except ClientError as error:
             if _may_pass(_status(error)):
-                raise Transient(f"the S3 store is not usable: {error}") from error
+                raise Transient(_unusable(error)) from None
             raise
 
     return retrying(once, budget_secs)
@@ -89,7 +96,7 @@ class S3Store:
                 public = _connect(session, settings.s3_public_endpoint, addressing)
                 self._public = Signer(public, credentials, bucket, self._prefix)
             trusted: Any = os.environ.get("AWS_CA_BUNDLE") or True
-            self._http = URLLib3Session(trusted, _proxies(self._own.origin), 10, _CONNECTIONS)
+            self._http = URLLib3Session(trusted, _proxies(self._own.origin), _TIMEOUT_SECS, _CONNECTIONS)
             chosen = settings.s3_checksum
             self.checksum: ChecksumKind = self._cheapest_checksum() if chosen == "auto" else chosen
         self._probe_at = 0.0
@@ -207,7 +214,7 @@ class S3Store:
         return answer if answer.status_code == 200 and is_whole else None
 
     def _size(self, key: str) -> int | None:
-        with contextlib.suppress(BotoCoreError, KeyError, ValueError):
+        with contextlib.suppress(KeyError, ValueError):
             if answer := self._try_directly("HEAD", key, {}):
                 return int(answer.headers["Content-Length"])
         try:
@@ -275,8 +282,8 @@ def _connect(session: boto3.Session, endpoint: str | None, addressing: str = "au
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
         max_pool_connections=_CONNECTIONS,
-        connect_timeout=5,
-        read_timeout=30,
+        connect_timeout=_TIMEOUT_SECS[0],
+        read_timeout=_TIMEOUT_SECS[1],
         retries={"mode": "standard", "total_max_attempts": 1},
         proxies=_proxies(endpoint) if endpoint else None,
     )

@@ -47,6 +47,8 @@ def _recognise(file: Source, head: bytes, name: str) -> tuple[str, _Parser] | No
     # First, since its header's length can spell another format's magic number.
     if safetensors.matches(head):
         return "safetensors", safetensors.parse
+    if head.startswith(archive.MAGIC) and name.endswith(".distcp"):
+        return "torch-distcp", torch_zip.parse_distcp
     if head.startswith(archive.MAGIC):
         first = archive.first_name(head)
         label = "torch" if first.endswith(b"/data.pkl") else "npz" if first.endswith(b".npy") else "zip"

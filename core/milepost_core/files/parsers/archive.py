@@ -49,6 +49,11 @@ class Archive:
             return self._spill.keep(iter(lambda: opened.read(BLOCK_BYTES), b""))
 
 
+def archive_ends_at(file: Source, end: int) -> bool:
+    """Whether a zip without a comment ends there. `zipfile` would look further back for one."""
+    return end >= 22 and file.read(end - 22, 4) == b"PK\x05\x06"
+
+
 def first_name(head: bytes) -> bytes:
     """The first member's name, which tells what an archive was even if its directory is lost."""
     return head[30:][: int.from_bytes(head[26:28], "little")]

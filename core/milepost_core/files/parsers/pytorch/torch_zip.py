@@ -6,12 +6,19 @@ from typing import Any
 
 from milepost_core.files.contents import Contents
 from milepost_core.files.parsers import byte_order, views
-from milepost_core.files.parsers.archive import Archive
-from milepost_core.files.parsers.limits import MAX_HEADER_BYTES, checked_count, checked_counts, checked_shape
+from milepost_core.files.parsers.archive import Archive, archive_ends_at
+from milepost_core.files.parsers.limits import (
+    MAX_HEADER_BYTES,
+    MAX_TENSORS,
+    checked_count,
+    checked_counts,
+    checked_shape,
+)
 from milepost_core.files.parsers.pytorch.pickled_values import PickledValues
 from milepost_core.files.parsers.pytorch.pickles import PERSISTENT, Call, Global, read_pickle
+from milepost_core.files.parsers.spill import Spill
 from milepost_core.files.parsers.table import Table
-from milepost_core.files.source import Malformed
+from milepost_core.files.source import Malformed, Source
 from milepost_core.format import dtypes
 from milepost_core.format.tree import TENSOR, Item, Node, holds_tensors
 
@@ -65,6 +72,27 @@ def folder_of(archive: Archive) -> str | None:
 def parse(archive: Archive, folder: str, table: Table) -> Contents:
     if folder + "constants.pkl" in archive.members:
         return Contents(note="a TorchScript archive, whose tensors Milepost does not list")
+    return table.contents("torch", _value(archive, folder, table))
+
+
+def parse_distcp(file: Source, spill: Spill) -> Contents:
+    """One rank's file of torch.distributed.checkpoint: an archive for each value, found from the end."""
+    table, values, end = Table(file.size), list[Item](), file.size
+    while end:
+        if not archive_ends_at(file, end):
+            raise Malformed("it is cut short, or holds something other than torch's archives")
+        archive = Archive(file.part(0, end), spill)
+        start = min((member.header_offset for member in archive.members.values()), default=end)
+        if not 0 <= start < end or (folder := folder_of(archive)) is None:
+            raise Malformed("it holds something other than torch's archives")
+        if len(values) == MAX_TENSORS:
+            raise Malformed(f"it holds more than {MAX_TENSORS:,} values")
+        values.append(_value(archive, folder, table))
+        end = start
+    return table.contents("torch-distcp", Node("list", None, values[::-1]))
+
+
+def _value(archive: Archive, folder: str, table: Table) -> Item:
     order = (
         archive.open(folder + "byteorder").head(8) if folder + "byteorder" in archive.members else b"little"
     )
@@ -74,7 +102,7 @@ def parse(archive: Archive, folder: str, table: Table) -> Contents:
     if pickle.size > MAX_HEADER_BYTES:
         raise Malformed(f"its pickle is larger than {MAX_HEADER_BYTES >> 20} MiB")
     values = _TorchValues(table, archive, folder, big_endian=order == b"big")
-    return table.contents("torch", values.item(read_pickle(pickle.head(pickle.size))))
+    return values.item(read_pickle(pickle.head(pickle.size)))
 
 
 class _TorchValues(PickledValues):
