@@ -16,7 +16,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile --no-loads
 test: $(VENV)/.has-server $(VENV)/.has-test
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.has-server $(VENV)/.has-test
+test-slow: $(VENV)/.has-server $(VENV)/.has-test $(VENV)/.has-deepspeed
 	$(PYTEST) -m slow $(ARGS)
 
 # Short tests in environments of their own: the oldest frameworks, the newest Python, and the image's versions.
@@ -74,6 +74,12 @@ $(BIN)/python:
 
 # Installing builds the codec's C library.
 $(VENV)/.has-server: $(wildcard core/milepost_core/engine/native/*.[ch])
+
+# DeepSpeed's own requirements are for GPUs, and its build needs the torch that is installed.
+$(VENV)/.has-deepspeed: $(VENV)/.has-test
+	$(BIN)/python -m pip install --quiet einops hjson ninja py-cpuinfo setuptools wheel
+	DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --no-deps --no-build-isolation deepspeed
+	touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'

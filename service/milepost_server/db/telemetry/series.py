@@ -33,6 +33,22 @@ _BLOCK_POINTS = 1024
 # About how many extremes a block offers a chart, at the least.
 _EXTREMES_PER_BLOCK = 4
 
+# Every batch of telemetry runs these, and building a statement costs more than running it.
+_OF_SERIES = [blocks.c[name] == sa.bindparam(name) for name in ("run_id", "series", "attempt")]
+_STARTS = sa.select(blocks.c.first_step).where(*_OF_SERIES)
+_FIRST_START = _STARTS.order_by(blocks.c.first_step).limit(1)
+_FLOOR = (
+    _STARTS.where(blocks.c.first_step <= sa.bindparam("first")).order_by(blocks.c.first_step.desc()).limit(1)
+)
+_NEAR_STARTS = _STARTS.where(
+    blocks.c.first_step.between(sa.func.coalesce(_FLOOR.scalar_subquery(), 0), sa.bindparam("last"))
+)
+_TAKE_BLOCK = (
+    sa.delete(blocks)
+    .where(*_OF_SERIES, blocks.c.first_step == sa.bindparam("first"))
+    .returning(blocks.c.points, blocks.c.uncopied_from)
+)
+
 
 @dataclass(frozen=True)
 class View:
@@ -282,12 +298,8 @@ def _merge(sql: sa.Connection, series: dict[str, Any], points: Points, is_copied
     Only those blocks are rewritten. True if the series had none.
     """
     steps = points["step"]
-    starts = sa.select(blocks.c.first_step).filter_by(**series)
-    floor = starts.where(blocks.c.first_step <= int(steps[0])).order_by(blocks.c.first_step.desc()).limit(1)
-    near = starts.where(
-        blocks.c.first_step.between(sa.func.coalesce(floor.scalar_subquery(), 0), int(steps[-1]))
-    )
-    firsts = sorted(sql.scalars(near)) or list(sql.scalars(starts.order_by(blocks.c.first_step).limit(1)))
+    near = sql.scalars(_NEAR_STARTS, series | {"first": int(steps[0]), "last": int(steps[-1])})
+    firsts = sorted(near) or list(sql.scalars(_FIRST_START, series))
     groups = np.split(points, np.searchsorted(steps, firsts[1:]))
     rows = []
     for first, group in zip(firsts or [None], groups, strict=True):
@@ -295,12 +307,7 @@ def _merge(sql: sa.Connection, series: dict[str, Any], points: Points, is_copied
             continue
         uncopied = [] if is_copied else [int(group["step"][0])]
         if first is not None:
-            taken = (
-                sa.delete(blocks)
-                .filter_by(first_step=first, **series)
-                .returning(blocks.c.points, blocks.c.uncopied_from)
-            )
-            data, since = sql.execute(taken).one()
+            data, since = sql.execute(_TAKE_BLOCK, series | {"first": first}).one()
             old = np.frombuffer(data, points.dtype)
             uncopied += [] if since is None else [since]
             appending = group["step"][0] > old["step"][-1]

@@ -23,14 +23,17 @@ from milepost._versions import require_version
 from milepost.errors import DeserializeError, InvalidRequest
 from milepost_core.engine.tensors import Read
 from milepost_core.format import dtypes
+from milepost_core.format.boxes import Box
 from milepost_core.format.chunk import Bytes
 from milepost_core.format.tree import Node
 
 if TYPE_CHECKING:
     import torch
 
-# Reading a mesh takes time in proportion to its ranks, and thousands of tensors share one.
-_groups: weakref.WeakKeyDictionary[Any, dict[tuple[bool, ...], int | None]] = weakref.WeakKeyDictionary()
+# `_layout` takes long, in proportion to a mesh's ranks, and thousands of tensors have the same few.
+_layouts: weakref.WeakKeyDictionary[Any, dict[Any, tuple[Box | None, int | None]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def imported() -> Any:
@@ -220,23 +223,33 @@ def from_shards(shape: tuple[int, ...], shards: Sequence[tuple[tuple[int, ...], 
 
 
 def _wrap_sharded(value: Any) -> SplitArray:
-    if any(placement.is_partial() for placement in value.placements):
-        raise Refusal("the DTensor is a partial sum", "Reduce it first, with redistribute()")
-    _check_boxed(value)
-    local, mesh = _wrap_plain(value.detach().to_local()), value.device_mesh
-    shards = []
-    if mesh.get_coordinate() is not None:
-        chunk = _own_chunk(value)
-        if tuple(chunk.sizes) != local.shape and 0 not in local.shape:
-            raise Refusal("the DTensor's shard is not of the shape that its placements give")
-        shards = [(tuple(chunk.offsets), local)]
-    array = SplitArray(local, tuple(value.shape), shards, _shard_group(value))
-    array.value, array.is_elsewhere = value, mesh.get_coordinate() is None
+    known, key = _layouts.setdefault(value.device_mesh, {}), (value.shape, repr(value.placements))
+    box, group = known.get(key) or known.setdefault(key, _layout(value))
+    with imported().no_grad():
+        local = _wrap_plain(value.to_local().detach())
+    if box is not None and box.shape != local.shape and 0 not in local.shape:
+        raise Refusal("the DTensor's shard is not of the shape that its placements give")
+    array = SplitArray(local, tuple(value.shape), [] if box is None else [(box.offset, local)], group)
+    array.value, array.is_elsewhere = value, box is None
     if isinstance(value, imported().nn.Parameter):
         array.detail["parameter"] = True
     if value.requires_grad:
         array.detail["requires_grad"] = True
     return array
+
+
+def _layout(value: Any) -> tuple[Box | None, int | None]:
+    """This rank's box, unless it is outside the mesh; and the `group` of a `SplitArray`."""
+    if any(placement.is_partial() for placement in value.placements):
+        raise Refusal("the DTensor is a partial sum", "Reduce it first, with redistribute()")
+    _check_boxed(value)
+    mesh = value.device_mesh
+    axes = zip(mesh.get_coordinate() or [0] * mesh.ndim, value.placements, strict=True)
+    ranks = mesh.mesh[tuple(at if each.is_replicate() else slice(None) for at, each in axes)]
+    if mesh.get_coordinate() is None:
+        return None, int(ranks.min())
+    chunk = _own_chunk(value)
+    return Box(tuple(chunk.offsets), tuple(chunk.sizes)), None if ranks.numel() == 1 else int(ranks.min())
 
 
 def _own_chunk(value: Any) -> Any:
@@ -254,20 +267,6 @@ def _check_boxed(value: Any) -> None:
         cuts = [size for other, size in later if getattr(other, "dim", None) == getattr(placement, "dim", -1)]
         if getattr(placement, "split_factor", None) not in (None, math.prod(cuts)):
             raise Refusal("the DTensor's shard is not one block", "Redistribute it to plain Shard placements")
-
-
-def _shard_group(value: Any) -> int | None:
-    """The first of the ranks that, with this one, hold the tensor once."""
-    mesh, replicated = value.device_mesh, tuple(each.is_replicate() for each in value.placements)
-    known = _groups.setdefault(mesh, {})
-    if replicated not in known:
-        place = mesh.get_coordinate() or [0] * mesh.ndim
-        ranks = mesh.mesh[
-            tuple(at if fixed else slice(None) for at, fixed in zip(place, replicated, strict=True))
-        ]
-        is_whole = ranks.numel() == 1 and mesh.get_coordinate() is not None
-        known[replicated] = None if is_whole else int(ranks.min())
-    return known[replicated]
 
 
 def _wrap_plain(value: torch.Tensor) -> LiveArray:
