@@ -82,7 +82,8 @@ class RunHandle:
             yield from _up_to(client, name, picked.version)
 
     def file_names(self, entry: Entry) -> set[str]:
-        return {file.name for file in _detail(self._client(), reference(entry)).files or []}
+        with download.opened(*self._client().checkpoint(reference(entry)), files=lambda _: False) as found:
+            return found.view.file_names
 
     def move_tag(self, entry: Entry, tag: str, briefly: bool = False) -> None:
         self._client(briefly).tag(entry.version, tag, move=True)

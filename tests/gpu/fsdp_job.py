@@ -48,7 +48,7 @@ with ExperimentRun(name) as run:
     assert recorder.resume(state) is None
     saved = train(state, range(1, 4))
     saving = dcp.async_save(state, recorder, step=3)
-    expected = train(state, range(4, 9))  # NCCL is at work while the save's thread meets the other ranks
+    expected = train(state, range(4, 9))
     history = run.steps()
     assert saving.result().step == 3
     whole = recorder.load(keys="model", device="cuda")["model"]

@@ -215,6 +215,7 @@ def test_each_rank_adds_its_own_files_with_or_without_a_shared_disk(
         "model-1-of-2.safetensors",
         "model-2-of-2.safetensors",
     ]
+    assert (entry.num_tensors, entry.full_bytes) == (2, sum(each.size for each in entry.files))
     assert np.array_equal(alone().load()["w1"], whole(1))
     alone().load_files(tmp_path / "back")
     for rank in range(2):

@@ -23,7 +23,7 @@ OF_NO_PROJECT = {"list_projects", "summarize_projects", "issue_ticket", "start_s
 READS = {"take_lease", "renew_lease", "end_lease", "locate_chunks", "inspect_chunk", *OF_NO_PROJECT}
 ADMINS = {"create_token", "list_tokens", "revoke_token", "delete_run"}
 PLACEHOLDERS = {"run": "run", "tag": "t", "digest": "ab" * 32} | dict.fromkeys(
-    ("ref", "version", "before", "after"), "1"
+    ("ref", "version", "before", "after", "part"), "1"
 )
 BODIES = {
     "set_quota": {"quota_bytes": None},
@@ -36,6 +36,8 @@ BODIES = {
     "locate_chunks": {"digests": []},
     "sign_objects": {"objects": []},
     "confirm_objects": {"ids": []},
+    "commit_part": {"manifest": "ab" * 32, "count": 2},
+    "give_up_parts": {"reason": "none"},
     "commit_upload": {"manifest": "ab" * 32},
 }
 

@@ -9,10 +9,11 @@ import sqlalchemy as sa
 
 from milepost import RemoteCheckpointRecorder
 from milepost_core.format.chunk import digest_of
+from milepost_core.protocol.catalog import Selector
 from milepost_core.protocol.references import Address
 from milepost_core.protocol.uploads import Offer
 from milepost_server.db.catalog import runs
-from milepost_server.db.chunks import uploads
+from milepost_server.db.chunks import leases, uploads
 from milepost_server.db.chunks.uploads import UploadKey
 from tests.storage.collector import EAGER, nudged, weights
 
@@ -104,3 +105,47 @@ def test_collection_cannot_mark_a_chunk_whose_pin_is_just_being_committed(collec
         finally:
             sa.event.remove(sa.Engine, "commit", collect_first)
     assert [key.split("/")[1] for key in collector.objects()] == [digest]
+
+
+def test_a_load_waits_for_no_lock_and_a_writer_for_no_other_writer(collector, open_run, monkeypatch):
+    monkeypatch.setenv("MILEPOST_RETRY_SECS", "0")  # a request that waited would fail, and not be sent again
+    recorder, database = RemoteCheckpointRecorder(open_run()), collector.replica.database
+    recorder.record(weights(0))
+    project = collector.run("run").project
+    with database.exclusive(project.id):
+        assert np.array_equal(RemoteCheckpointRecorder(open_run(mode="read")).load(), weights(0))
+    with database.shared(project.id, "another-run"):
+        assert recorder.record(weights(1)).version == 2
+
+
+def test_a_lease_is_not_granted_on_an_entry_that_is_collected_meanwhile(collector, open_run):
+    recorder, run = RemoteCheckpointRecorder(open_run()), collector.run("run")
+    for seed in range(2):
+        recorder.record(weights(seed))
+
+    def delete_first(connection, cursor, statement, *_):
+        if statement.startswith("INSERT INTO leases") and len(recorder.entries()) == 2:
+            recorder.delete(2)
+            collector.collect()
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", delete_first)
+    try:
+        assert leases.take(collector.replica.database, run, Selector(), 60).lease.entry.version == 1
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", delete_first)
+
+
+def test_writers_side_by_side_keep_to_the_quota(collector, open_run, project):
+    recorders = [RemoteCheckpointRecorder(open_run(f"w{n}")) for n in range(8)]
+    collector.service.request("PUT", f"/v1/projects/{project}/quota", json={"quota_bytes": 1_100_000})
+    with ThreadPoolExecutor(8) as pool:
+        saves = [pool.submit(each.record, weights(seed)) for seed, each in enumerate(recorders)]
+    assert (
+        sorted(getattr(save.exception(), "code", "") for save in saves) == [""] * 3 + ["quota_exceeded"] * 5
+    )
+    for _ in range(2):  # before and after the charges are folded
+        (listed,) = collector.service.request("GET", "/v1/projects").json()["items"]
+        assert listed["used_bytes"] == sum(
+            save.result().stored_bytes for save in saves if not save.exception()
+        )
+        collector.collect()

@@ -30,8 +30,9 @@ class _Sent:
     task: Task
     request: SaveRequest
     on_failure: Callable[[RecorderError], None]
-    # The service's last answer, or the error in its place; and since when it has been that.
+    # The service's last answer, or the error in its place; when it came, and since when it has been that.
     seen: Progress | RecorderError | None = None
+    asked_at: float = 0.0
     since: float = field(default_factory=time.monotonic)
 
 
@@ -103,7 +104,7 @@ class Waiting:
 
     def _is_stuck(self, sent: _Sent) -> bool:
         patience = self._client.retry_secs + _GRACE_SECS + self._pause(sent)
-        return time.monotonic() - sent.since > patience
+        return sent.asked_at - sent.since > patience
 
     def _pause(self, sent: _Sent) -> float:
         assert sent.request.part is not None
@@ -114,7 +115,7 @@ class Waiting:
         now = time.monotonic()
         if seen != sent.seen and Progress in (type(seen), type(sent.seen)):
             sent.since = now
-        sent.seen, self._due_at = seen, now + self._pause(sent)
+        sent.seen, sent.asked_at, self._due_at = seen, now, now + self._pause(sent)
         # A dead rank looks like one that is cut off. The future must not hang, but training may go on.
         is_lost = isinstance(seen, Progress) and now - sent.since > seen.lease_secs and self._is_stuck(sent)
         if is_lost and not sent.task.future.done():

@@ -15,7 +15,7 @@ from milepost_core.format.dtypes import TensorInfo
 from milepost_core.format.manifest import SHARDS, Manifest, ShardOf
 from milepost_core.format.members import check_names
 from milepost_core.format.root import MAX_BOXES, Layout, Root
-from milepost_core.format.tree import Item, Node
+from milepost_core.format.tree import TENSOR, Item, Node
 from milepost_core.protocol.errors import InvalidRequest, TooLarge, UnsupportedRecord
 
 # A prime. The sum of a number below it from every rank fits in 63 bits.
@@ -79,21 +79,31 @@ def summarize(part: Manifest, number: int) -> bytes:
     for key, value in tree.children(top) if isinstance(top, Node) and top.values else [(None, top)]:
         values[number_for(key) % _SETS] ^= number_for(key, value)
     is_a_ranks = not (isinstance(top, Node) and top.kind == SHARDS)
+    of_files = tree.children(top) if part.files and isinstance(top, Node) else ()
+    counts = {name: sum(node.kind == TENSOR for _, node in tree.stored_nodes(own)) for name, own in of_files}
     summary: bytes = msgpack.packb(
         {
             "keys": number_for(variants.keys_of(top)) if is_a_ranks else None,
             "values": values,
             "balance": balance % MODULUS,
             "layouts": [(layout, contents[layout] % MODULUS, sorted(boxes[layout])) for layout in boxes],
-            "files": part.files and [member.name for member in part.files.members],
+            "files": part.files
+            and [(each.name, each.size, counts.get(each.name, 0)) for each in part.files.members],
             "nan": any(tensor.has_nan for tensor in part.tensors),
         }
     )
     return summary
 
 
-def make_root(parts: Iterable[tuple[str, bytes]]) -> tuple[Root, bool]:
-    """From each part's digest and summary, in order. The flag says whether any tensor holds NaN."""
+class Totals(NamedTuple):
+    has_nan: bool
+    # The size of the files, and how many tensors they hold.
+    file_bytes: int
+    file_tensors: int
+
+
+def make_root(parts: Iterable[tuple[str, bytes]]) -> tuple[Root, Totals]:
+    """From each part's digest and summary, in order."""
     digests, files, ranks, balance, count, has_nan = [], [], 0, 0, 0, False
     boxes: dict[Layout, list[tuple[int, Box]]] = defaultdict(list)
     contents: dict[Layout, int] = defaultdict(int)
@@ -115,15 +125,17 @@ def make_root(parts: Iterable[tuple[str, bytes]]) -> tuple[Root, bool]:
                     found.setdefault(value, number)
     if balance % MODULUS:
         raise UnsupportedRecord("the parts' shards do not make up their tensors")
-    if not ranks or len({names is None for names in files}) > 1:
+    if not ranks or len({own is None for own in files}) > 1:
         raise InvalidRequest("the first part must have a tree, and all parts or none must be of files")
-    check_names(list({name for names in files for name in names or ()}))
+    distinct = {name: sizes for own in reversed(files) for name, *sizes in own or ()}
+    check_names(list(distinct))
+    totals = Totals(has_nan, *(sum(sizes[at] for sizes in distinct.values()) for at in range(2)))
     # A group is known by its first rank, whose part shows what tensors it has.
     groups = {(layout.shape, contents[layout]): layout.group for layout in sorted(boxes, reverse=True)}
     witnesses = {number for found in samples.values() for number in found.values()}
     witnesses.update(group for group in groups.values() if group < ranks)
-    names = None if files[0] is None else list(map(list, files))
-    return Root(digests, ranks, sorted(witnesses), boxes, contents, names), has_nan
+    names = None if files[0] is None else [[name for name, *_ in own] for own in files]
+    return Root(digests, ranks, sorted(witnesses), boxes, contents, names), totals
 
 
 def check_boxes(count: int) -> None:

@@ -37,6 +37,7 @@ class View:
         self.ranks, self.differing = len(manifest.ranks), set[tuple[int, ...]]()
         # The names of files of which ranks saved different contents, where this reader saved none.
         self.clashing: set[str] = set()
+        self.file_names = {member.name for member in manifest.files.members} if manifest.files else set()
         if place and place[1] == self.ranks:
             self.outline = dataclasses.replace(
                 manifest, tree=variants.apply(manifest.tree, manifest.ranks[place[0]])
@@ -64,7 +65,7 @@ class JointView(View):
         every_rank: bool = False,
     ) -> None:
         self._root, self._read, self.ranks, self.differing = root, read, root.ranks, set()
-        self.clashing = set()
+        self.clashing, self.file_names = set(), {name for names in root.files or () for name in names}
         self._tensors: list[StoredTensor] = []
         self._chunks: dict[Chunk, int] = {}
         self._places: dict[Hashable, int] = {}

@@ -93,7 +93,7 @@ def commit_part(
 @router.get(_UPLOAD + "/parts", response_model=Progress)
 def get_parts(caller: Caller, project: Name, run: Name, upload: Id) -> Response:
     """The entry of a joint save, or else the parts that it waits for."""
-    return answer(joining.progress(caller.service, _key(caller, project, run, upload)))
+    return answer(joining.progress(caller.service, UploadKey(caller.run(project, run, "read"), upload)))
 
 
 @router.post(_UPLOAD + "/failure", status_code=204)

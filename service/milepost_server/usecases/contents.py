@@ -23,7 +23,7 @@ _FATES = ("added", "removed", "reshaped", "changed", "unchanged")
 
 
 def describe(service: Service, run: RunKey, version: int) -> dict[str, Any]:
-    with _opened(service, run, version) as (manifest, _):
+    with _opened(service, run, version, is_outline_enough=True) as (manifest, _):
         return {
             "tensors": [_tensor(name, tensor) for name, tensor in manifest.named_tensors().items()],
             "files": manifest.files.describe() if manifest.files else [],
@@ -59,7 +59,9 @@ def _tensor(name: str, tensor: StoredTensor) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _opened(service: Service, run: RunKey, version: int) -> Iterator[diff.Side]:
+def _opened(
+    service: Service, run: RunKey, version: int, is_outline_enough: bool = False
+) -> Iterator[diff.Side]:
     """Under a lease, so that a checkpoint deleted meanwhile does not look damaged."""
     source = StoredChunks(service, run.project)
     held = leases.Held(service.database, run, Selector(version=version), service.settings.lease_secs)
@@ -71,5 +73,7 @@ def _opened(service: Service, run: RunKey, version: int) -> Iterator[diff.Side]:
         )
 
     with contextlib.closing(held):
-        manifest = source.manifests().view(held.lease.manifest).locate()
+        view = source.manifests().view(held.lease.manifest)
+        # Only its shards tell whether a split tensor holds NaN.
+        manifest = view.outline if is_outline_enough and not held.lease.entry.has_nan else view.locate()
         yield manifest, read

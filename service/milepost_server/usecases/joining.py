@@ -7,6 +7,7 @@ from milepost_core.engine.buffers import Scratch
 from milepost_core.engine.writer import write_manifest
 from milepost_core.format import summaries, tree
 from milepost_core.format.manifest import Manifest, check_size
+from milepost_core.format.root import Root
 from milepost_core.format.views import JointView
 from milepost_core.protocol.catalog import Entry
 from milepost_core.protocol.errors import Conflict, InvalidRequest, RecorderError, ServiceUnavailable
@@ -77,13 +78,9 @@ def _finish(service: Service, upload: UploadKey, inherited: bool = False) -> Ent
 
 def _commit(service: Service, upload: UploadKey, inherited: bool) -> Entry:
     arrived = joint_saves.arrived(service.database, upload)
-    root, has_nan = summaries.make_root(arrived.parts)
-    outline = JointView(root, StoredChunks(service, upload.run.project).manifests().parts).outline
-    named = {node.detail["index"] for _, node in tree.stored_nodes(outline.tree)}
-    full_bytes = (
-        outline.full_bytes if outline.files else sum(outline.tensors[index].nbytes for index in named)
-    )
-    check_size(full_bytes)
+    root, totals = summaries.make_root(arrived.parts)
+    contents = _contents(service, upload.run.project, root, totals)
+    check_size(contents.full_bytes)
     digest = write_manifest(root, OwnUpload(service, upload), Scratch())
     uploads.check_complete(service.database, upload, [digest, *root.parts, *arrived.awaited])
     return ingest.publish(
@@ -91,5 +88,21 @@ def _commit(service: Service, upload: UploadKey, inherited: bool) -> Entry:
         dataclasses.replace(upload, run=dataclasses.replace(upload.run, job=arrived.job)),
         arrived.upload_id,
         dataclasses.replace(arrived.commit, manifest=digest, inherited=inherited or arrived.commit.inherited),
-        commits.Contents(outline.kind, full_bytes, len(outline.named_tensors()), has_nan, len(root.parts)),
+        contents,
+    )
+
+
+def _contents(
+    service: Service, project: ProjectKey, root: Root, totals: summaries.Totals
+) -> commits.Contents:
+    """A record counts as what a plain load gives, which takes only a few parts to tell."""
+    if root.files is not None:
+        return commits.Contents(
+            "folder", totals.file_bytes, totals.file_tensors, totals.has_nan, len(root.parts)
+        )
+    outline = JointView(root, StoredChunks(service, project).manifests().parts).outline
+    named = {node.detail["index"] for _, node in tree.stored_nodes(outline.tree)}
+    full_bytes = sum(outline.tensors[index].nbytes for index in named)
+    return commits.Contents(
+        "record", full_bytes, len(outline.named_tensors()), totals.has_nan, len(root.parts)
     )

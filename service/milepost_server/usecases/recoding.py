@@ -1,5 +1,6 @@
 """Where a client gets its chunks: from the store, or from the service if it does not read their format."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -25,6 +26,8 @@ from milepost_server.usecases.chunks import StoredChunks
 ROUTE = "recoded"
 # A chunk and its base, each as an object and raw, and two copies of the answer.
 _RECODING_BYTES = 6 * CHUNK_BYTES
+# Merging takes about a kilobyte for each.
+_MERGED_SHARDS = 500_000
 
 
 def take_lease(service: Service, run: RunKey, selector: Selector, version: int) -> Lease:
@@ -82,7 +85,7 @@ def _merged(service: Service, project: ProjectKey, digest: str) -> Bytes:
     manifests = StoredChunks(service, project).manifests()
     if not isinstance(root := manifests.read(digest), Root):
         raise DeserializeError("the manifest is not the root of a joint save")
-    try:
-        return np.frombuffer(JointView(root, manifests.parts, every_rank=True).locate().pack(), np.uint8)
-    except UnsupportedRecord:
-        raise DeserializeError("the checkpoint has too many shards for this client; upgrade it") from None
+    if len(root.parts) * len(next(manifests.parts(root.parts[:1])).tensors) <= _MERGED_SHARDS:
+        with contextlib.suppress(UnsupportedRecord):
+            return np.frombuffer(JointView(root, manifests.parts, every_rank=True).locate().pack(), np.uint8)
+    raise DeserializeError("the checkpoint has too many shards for this client; upgrade it")
