@@ -22,6 +22,8 @@ def state(step):
         "drifting": {"w": _drifting(step, 8000)},
         "fresh": {"w": _noise(step, 4000)},
         "recurring": {"w": _noise(step % 6, 2000)},
+        # At odd steps these differ, and are then too many for their URLs to come with a lease.
+        **{f"fixed {number}": {"w": _noise(number * (step % 2), 500)} for number in range(13)},
     }
 
 

@@ -69,7 +69,8 @@ def of_call(call):
         return "write record" if call.method == "PUT" and "/records/" in path else None
     if call.method == "HEAD":
         return "look for object"
-    if "signature=" not in query.lower():
+    # The service signs URLs for its own use too. They last a minute, and a client's here last seconds.
+    if "signature=" not in query.lower() or "X-Amz-Expires=60&" in query:
         return {"GET": "read object", "PUT": "write object", "POST": "sweep"}.get(call.method)
     if call.method == "GET":
         return "get"

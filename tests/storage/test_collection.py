@@ -49,23 +49,28 @@ def test_an_upload_that_counts_on_old_chunks_survives_their_collection(
     collector.assert_nothing_is_left()
 
 
+@pytest.mark.parametrize("tensors", [1, 16], ids=["the lease brings the URLs", "they are asked for"])
 def test_a_load_outlives_the_deletion_of_its_checkpoint_and_its_run(
-    collector, new_proxy, open_run, empty_cache
+    collector, new_proxy, open_run, empty_cache, tensors
 ):
-    proxy = new_proxy(collector.service.url)
-    writer = recorder_of(open_run())
-    writer.record(OLD)
-    writer.record(nudged(OLD))
-    empty_cache()
-    reader = recorder_of(open_run(url=proxy.url, mode="read"))
-    reached, release = proxy.stall(lambda exchange: exchange.path.endswith("/urls"), times=1)
-    with ThreadPoolExecutor() as pool:
-        loading = pool.submit(reader.load)
-        assert reached.wait(30)
-        assert collector.service.request("DELETE", f"/v1/projects/{collector.project}/runs/run").status == 204
+    def delete_once_leased(exchange, forward):
+        answer = forward()
+        statuses.append(
+            collector.service.request("DELETE", f"/v1/projects/{collector.project}/runs/run").status
+        )
         collector.collect()
-        release.set()
-        assert np.array_equal(loading.result(), nudged(OLD))
+        return answer
+
+    statuses, proxy = [], new_proxy(collector.service.url)
+    writer = recorder_of(open_run())
+    writer.record({seed: {"w": weights(seed, 50_000)} for seed in range(tensors)})
+    writer.record(saved := {seed: {"w": nudged(weights(seed, 50_000))} for seed in range(tensors)})
+    empty_cache()
+    proxy.fault(lambda exchange: "/leases" in exchange.path, delete_once_leased, 1)
+    loaded = recorder_of(open_run(url=proxy.url, mode="read")).load()
+    assert statuses == [204]
+    assert all(np.array_equal(loaded[seed]["w"], saved[seed]["w"]) for seed in saved)
+    assert any(each.path.endswith("/urls") for each in proxy.exchanges) == (tensors > 1)
     collector.assert_nothing_is_left()
 
 
