@@ -89,8 +89,9 @@ def test_killed_and_resumed_it_ends_with_the_weights_of_an_unbroken_job(
     unbroken, doomed = start(example, "unbroken"), start(example, MILEPOST_URL=proxy.url)
     eventually(lambda: held or doomed.poll() is not None, 200)
     assert held, doomed.log.read_text()
-    kill(doomed)
     recorder = RemoteCheckpointRecorder(open_run(mode="read"))
+    eventually(recorder.entries, 60)  # rank 1 may be a whole save ahead of rank 0
+    kill(doomed)
     assert {entry.step for entry in recorder.entries()} == {4}
     killed_in = recorder.run.info().attempt
 
