@@ -16,6 +16,7 @@ from milepost._load import driver, resuming
 from milepost._session.connection import Connection
 from milepost._state.backends.torch.tensors import dtype_named, from_shards
 from milepost._state.capture.snapshot import snapshot
+from milepost._state.instances import is_rebuildable
 from milepost._state.nodes import Refusal
 from milepost._versions import require_version
 from milepost.entry import CheckpointEntry, reference
@@ -37,6 +38,7 @@ __all__ = [
     "Selectors",
     "dtype_named",
     "from_shards",
+    "is_rebuildable",
     "is_storable",
     "listing",
     "ranks",
@@ -44,9 +46,10 @@ __all__ = [
 ]
 
 
-def is_storable(value: object) -> bool:
+def is_storable(value: object, plain: bool = False) -> bool:
+    """With `plain`, nothing in it may be stored through `state_dict()` or `into_item()`."""
     with contextlib.suppress(UnsupportedRecord):
-        return bool(snapshot(value, None))
+        return bool(snapshot(value, None, convert_records=not plain))
     return False
 
 
@@ -63,13 +66,17 @@ class RunHandle:
             self._connection.opened.id,
         )
 
+    @property
+    def writable(self) -> bool:
+        return self._connection.writable
+
     # Entries.
 
     def entries(self, name: str | None = None, briefly: bool = False) -> list[Entry]:
         return list(self._client(briefly).entries(name=name))
 
-    def history(self, name: str) -> Iterator[Entry]:
-        """The entries of that name, newest first, and then those of the run's ancestors."""
+    def history(self, name: str | None) -> Iterator[Entry]:
+        """The entries of that name, or of any, newest first, and then those of the run's ancestors."""
         yield from _up_to(self._client(), name, None)
         parent, seen = self._connection.opened.parent, set()
         while parent is not None and parent not in seen:  # a deleted run's name may have gone to its own fork
@@ -109,10 +116,10 @@ class RunHandle:
         return client.find(picked)
 
     def keys(self, checkpoint: str) -> list[Any]:
-        """Those of the dict that is its record."""
+        """Those of the dict that it loads as."""
         with download.opened(*self._client().checkpoint(checkpoint), ranks.world().place) as found:
             tree = found.view.outline.tree
-        if found.entry.kind != "record" or not isinstance(tree, Node) or tree.keys is None:
+        if not isinstance(tree, Node) or tree.keys is None:
             raise DeserializeError(f"{checkpoint} was not saved as a dict, which is what this strategy loads")
         return tree.keys
 
@@ -129,6 +136,11 @@ class RunHandle:
             )
 
     # Resuming in two halves, for a framework that does the loading in between.
+
+    def catch_up(self) -> None:
+        """Send what this machine holds for the run, so that the service's answers are complete."""
+        if self.writable:
+            self._connection.session().outbox.catch_up()
 
     def origin(self, healthy: bool, fits: Callable[[Entry], bool], needs: str) -> Entry | None:
         """The newest entry that `fits`. None only if the service says that the run has no checkpoint."""

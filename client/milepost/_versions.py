@@ -6,7 +6,14 @@ import re
 
 from milepost.errors import InvalidRequest
 
-_OLDEST = {"torch": (2, 4), "jax": (0, 6), "transformers": (4, 57), "lightning": (2, 5)}
+_OLDEST = {
+    "torch": (2, 4),
+    "jax": (0, 6),
+    "transformers": (4, 57),
+    "lightning": (2, 5),
+    "lightning_fabric": (2, 5),
+    "pytorch_lightning": (2, 5),
+}
 
 
 def require_version(name: str) -> None:

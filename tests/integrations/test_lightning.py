@@ -257,7 +257,7 @@ def test_what_would_not_work_is_refused(job, open_run):
         with pytest.raises(InvalidRequest, match=message):
             job.resume_path(job.trainer(run, **options))
     with pytest.raises(InvalidRequest, match="ExperimentRun"):
-        job.MilepostLogger(run.name)
+        job.MilepostLogger(run.info())
 
 
 def test_the_example_trains_and_then_has_nothing_left_to_do(job, project, open_run, monkeypatch, capsys):

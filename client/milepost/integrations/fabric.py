@@ -2,11 +2,7 @@
 
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Unpack
-
-from lightning.fabric import Fabric
-from lightning.fabric.strategies.deepspeed import DeepSpeedStrategy
-from lightning.fabric.strategies.fsdp import FSDPStrategy
+from typing import TYPE_CHECKING, Any, Unpack
 
 from milepost._integration import Label, RunHandle, ranks, require_version
 from milepost.entry import CheckpointEntry
@@ -14,14 +10,16 @@ from milepost.integrations import _folders
 from milepost.recorder import Description, RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
 
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
 __all__ = ["resume", "save"]
 
-require_version("lightning")
 _NAME = "fabric.ckpt"
 
 
 def save(
-    fabric: Fabric,
+    fabric: "Fabric",
     state: dict[str, Any],
     run: ExperimentRun | RemoteCheckpointRecorder,
     name: Label = None,
@@ -45,7 +43,7 @@ def save(
 
 
 def resume(
-    fabric: Fabric,
+    fabric: "Fabric",
     state: dict[str, Any],
     run: ExperimentRun | RemoteCheckpointRecorder,
     *,
@@ -64,6 +62,9 @@ def resume(
     return _folders.resume(RunHandle(run), read, parent, name, healthy, r"fabric\.ckpt(/.*)?")
 
 
-def _needs_files(fabric: Fabric) -> bool:
+def _needs_files(fabric: "Fabric") -> bool:
     """Only these strategies can tell how their shards make up the tensors."""
-    return isinstance(fabric.strategy, DeepSpeedStrategy | FSDPStrategy)
+    # By name, because `lightning.fabric` and `lightning_fabric` each have classes of their own.
+    classes = {cls.__name__: cls for cls in type(fabric.strategy).__mro__}
+    require_version(classes["Strategy"].__module__.partition(".")[0])
+    return "DeepSpeedStrategy" in classes or "FSDPStrategy" in classes

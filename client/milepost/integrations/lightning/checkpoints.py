@@ -1,27 +1,31 @@
 """The plugin through which Lightning saves, loads and removes checkpoints."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
-
-from milepost._integration import RunHandle, is_storable
-from milepost.entry import reference
-from milepost.errors import CheckpointNotFound, InvalidRequest
+from milepost._integration import RunHandle
+from milepost.entry import CheckpointEntry, reference
+from milepost.errors import CheckpointNotFound, InvalidRequest, ServiceUnavailable
+from milepost.integrations.lightning import hyperparameters, reading
+from milepost.integrations.lightning.packages import CheckpointIO, TorchCheckpointIO
 from milepost.integrations.lightning.paths import Paths
+from milepost.integrations.lightning.runs import handle_of
 from milepost.integrations.lightning.scores import Scores
 from milepost.recorder import Description, RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
-from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry
 
-SCHEME = "milepost://"
+# What Lightning saves just before it has SLURM requeue the job.
+HPC = "hpc_ckpt_"
+# The weights that spawned ranks hand to their parent.
+_HANDOVER = ".temp.ckpt"
 # Files that Lightning writes, reads back and removes within one call. They are no part of the run.
-_SCRATCH = (".lr_find_", ".scale_batch_size_", ".temp.ckpt")
+_SCRATCH = (".lr_find_", ".scale_batch_size_", _HANDOVER)
 
 
 class PluginState:
@@ -32,10 +36,21 @@ class PluginState:
         # The entry last loaded for each path, and the path that all ranks are about to resume from.
         self.loaded: dict[str, Entry] = {}
         self.agreed: dict[str, str] = {}
+        # What a keyword such as "best" has meant to this rank, until the ranks have agreed.
+        self.picked: str | None = None
+        self._warned: set[str] = set()
 
     def settle(self) -> None:
         self.handle.recorder.wait()
         self.paths.sweep()
+
+    def storable(self, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+        return hyperparameters.stored(checkpoint, self._warned)
+
+    def saved(self, path: str | Path, save: Future[CheckpointEntry]) -> None:
+        self.paths.write(os.path.abspath(path), save)
+        if os.path.basename(path).startswith(HPC):  # the job is about to be killed
+            self.handle.recorder.wait()
 
     def describe(self, checkpoint: Mapping[str, Any], path: str | Path) -> Description:
         return Description(
@@ -47,17 +62,21 @@ class PluginState:
     def source(self, path: str) -> str | None:
         self.handle.recorder.wait()
         path = self.agreed.pop(path, path)
-        if path.startswith(SCHEME):
-            return path.removeprefix(SCHEME)
+        if source := reading.named_by(path):
+            return source
         entry = self.paths.find(path)
         return reference(entry) if entry else None
 
 
 class MilepostCheckpointIO(CheckpointIO):
-    """Saves each checkpoint as a record, in the background. `fit` returns once all are stored."""
+    """Saves each checkpoint as a record, in the background. `fit` returns once all are stored.
 
-    def __init__(self, run: ExperimentRun | RemoteCheckpointRecorder) -> None:
-        self.state = PluginState(RunHandle(run))
+    Args:
+        run: A run, its recorder, or its name. One given by name ends with the process.
+    """
+
+    def __init__(self, run: str | ExperimentRun | RemoteCheckpointRecorder) -> None:
+        self.state = PluginState(handle_of(run))
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
@@ -69,9 +88,9 @@ class MilepostCheckpointIO(CheckpointIO):
             return
         description = self.state.describe(checkpoint, path)
         save = self.state.handle.recorder.record_async(
-            storable(checkpoint), os.path.basename(path), **description
+            self.state.storable(checkpoint), os.path.basename(path), **description
         )
-        self.state.paths.write(os.path.abspath(path), save)
+        self.state.saved(path, save)
 
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
@@ -81,13 +100,11 @@ class MilepostCheckpointIO(CheckpointIO):
         self.state.loaded.pop(path, None)
         together = path in self.state.agreed
         if not is_scratch(path) and (source := self.state.source(path)):
-            if not isinstance(map_location, str | torch.device | None):
-                raise InvalidRequest(f"map_location must be a device, not {map_location!r}")
-            checkpoint, self.state.loaded[path] = self.state.handle.load(
-                source, together=together, device=map_location
+            checkpoint, self.state.loaded[path] = reading.read(
+                self.state.handle, source, map_location, weights_only, together=together
             )
-            return dict(checkpoint)
-        if not os.path.isfile(path):
+            return checkpoint
+        if "://" not in path and not os.path.isfile(path):
             raise CheckpointNotFound(
                 f"{self.state.handle.run.name} has no checkpoint that was saved as {path}, and it is not a "
                 "file. To resume, pass ckpt_path=resume_path(trainer)"
@@ -100,6 +117,9 @@ class MilepostCheckpointIO(CheckpointIO):
         if is_scratch(path):
             TorchCheckpointIO().remove_checkpoint(path)
             self.state.handle.rejoin()  # this is the first that a parent hears when its ranks have ended
+            if os.path.basename(path) == _HANDOVER:
+                with contextlib.suppress(ServiceUnavailable):
+                    self.state.paths.survey(briefly=True)
         else:
             self.state.paths.remove(os.path.abspath(path))
 
@@ -110,19 +130,3 @@ class MilepostCheckpointIO(CheckpointIO):
 
 def is_scratch(path: str | Path) -> bool:
     return os.path.basename(path).startswith(_SCRATCH)
-
-
-def storable(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _storable(value) if _is_hparams(key) else value for key, value in checkpoint.items()}
-
-
-def _is_hparams(key: object) -> bool:
-    return key in ("hyper_parameters", "datamodule_hyper_parameters")
-
-
-def _storable(hparams: Mapping[str, Any]) -> dict[str, Any]:
-    """Resuming does not read hyperparameters, so one that only pickle could save may become text."""
-    return {
-        name: value if is_storable(value) else wire.plain(value, name, other=repr)
-        for name, value in hparams.items()
-    }

@@ -1,19 +1,19 @@
-"""The callback that ties a Trainer to the run's timeline. The logger and `resume_path` add it."""
+"""The callback that ties a Trainer to the run's timeline. A Trainer with the plugin or the logger gets it."""
 
 import functools
+import itertools
 import os
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.trainer.states import TrainerFn
-
 from milepost._integration import RunHandle, ranks
-from milepost.entry import reference
 from milepost.errors import Conflict, InvalidRequest
-from milepost.integrations.lightning import sharded
-from milepost.integrations.lightning.checkpoints import SCHEME, MilepostCheckpointIO, PluginState
-from milepost.integrations.lightning.paths import Paths, details, is_resumable, moved
+from milepost.integrations.lightning import claims, reading
+from milepost.integrations.lightning.checkpoints import PluginState
+from milepost.integrations.lightning.logger import MilepostLogger
+from milepost.integrations.lightning.packages import Callback, LightningModule, ModelCheckpoint, Trainer
+from milepost.integrations.lightning.paths import Paths, details, moved
+from milepost.integrations.lightning.runs import note_outcome
+from milepost.integrations.lightning.weights import is_fitting, note_step
 
 
 def callbacks(trainer: Trainer) -> list[Callback]:
@@ -22,22 +22,8 @@ def callbacks(trainer: Trainer) -> list[Callback]:
     return found
 
 
-def attach(trainer: Trainer, handle: RunHandle) -> "Hooks":
-    strategy = trainer.strategy
-    plugin = (
-        strategy.checkpoint_io.state if isinstance(strategy.checkpoint_io, MilepostCheckpointIO) else None
-    )
-    if plugin is not None and plugin.handle.run is not handle.run:
-        raise InvalidRequest("give MilepostLogger and MilepostCheckpointIO the same ExperimentRun object")
-    if plugin is not None:
-        sharded.take_over(strategy, plugin)
-    hooks = next((each for each in callbacks(trainer) if isinstance(each, Hooks)), None)
-    if hooks is None:
-        hooks = Hooks(handle, plugin)
-        callbacks(trainer).insert(0, hooks)
-    if not trainer.is_global_zero:
-        handle.follow()
-    return hooks
+def savers(trainer: Trainer) -> list[ModelCheckpoint]:
+    return [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
 
 
 class Hooks(Callback):
@@ -50,15 +36,24 @@ class Hooks(Callback):
 
     def look(self, together: bool) -> str | None:
         origin = self._handle.agreed_origin if together else self._handle.origin
-        needs = "a checkpoint from MilepostCheckpointIO that holds more than the weights"
-        entry = origin(self.healthy, is_resumable, needs)
-        return SCHEME + reference(entry) if entry else None
+        needs = "a Lightning checkpoint of more than the weights. To start anew, pass no ckpt_path"
+        entry = origin(
+            self.healthy, functools.partial(reading.is_lightnings, self._handle, whole=True), needs
+        )
+        return reading.url(entry) if entry else None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Each rank looked before there was a process group, and before the others had sent their spools."""
         if not trainer.is_global_zero:  # a rank that was spawned has only now learnt which it is
             self._handle.follow()
-        if self._plugin is None or not self.resuming or (world := ranks.world()).size == 1:
+        note_outcome(self._run, None)
+        _free_config_name(trainer)
+        if self._plugin is None or (world := ranks.world()).size == 1:
+            return
+        picked, self._plugin.picked = self._plugin.picked, None
+        if (first := world.first(lambda: picked)) and picked:
+            self._plugin.agreed[picked] = first
+        if not self.resuming:
             return
         agreed = self.look(together=True)
         if world.add([(self.path is None) != (agreed is None)])[0]:
@@ -72,20 +67,23 @@ class Hooks(Callback):
         """ModelCheckpoint forgets its top k when its folder has changed, so move them to the new one."""
         if self._plugin is None or (entry := self._plugin.loaded.get(str(trainer.ckpt_path))) is None:
             return
+        if not details(entry):  # it was pushed, and its top k are files that the run does not have
+            return
         moves = list(details(entry).get("moves", []))
-        for saver in _savers(trainer):
+        for saver in savers(trainer):
             state = checkpoint.get("callbacks", {}).get(saver.state_key, {})
             old, new = state.get("dirpath"), saver.dirpath
             if old and new and old != new:
                 state |= _relocated(state, str(old), str(new))
                 moves.append([os.path.abspath(old), os.path.abspath(new)])
         # An older checkpoint, loaded to be tested, knows of fewer moves than the job has made.
-        if trainer.state.fn == TrainerFn.FITTING or len(moves) > len(self._plugin.paths.moves):
+        if is_fitting(trainer) or len(moves) > len(self._plugin.paths.moves):
             self._plugin.paths.moves = moves
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The first hook after everything is restored, and one that `test` never calls."""
-        if (plugin := self._plugin) is None or vars(trainer)["fast_dev_run"]:
+        note_step(pl_module, None)
+        if (plugin := self._plugin) is None or vars(trainer)["fast_dev_run"] or not plugin.handle.writable:
             return
         loaded = plugin.loaded.pop(str(trainer.ckpt_path), None)
         if self.resuming and self.path and trainer.ckpt_path is None:
@@ -98,7 +96,7 @@ class Hooks(Callback):
         self.resuming = False
         if trainer.is_global_zero:
             plugin.paths.survey()
-        for saver in _savers(trainer):
+        for saver in savers(trainer):
             # There is no file to link to, and a second save of the same tensors stores none of them.
             saver.save_last = saver.save_last and True
             # It asks the disk whether a name is free, and would write a worse model over a better one.
@@ -116,14 +114,37 @@ class Hooks(Callback):
         if trainer.strategy.reduce_boolean_decision(self._run.cancelled, all=False):
             trainer.should_stop = True
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        note_step(pl_module, trainer.global_step)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        note_outcome(self._run, exception)
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Only after success. The plugin cannot tell that from failure, if `fit` is in an `except` block."""
-        if self._plugin is not None:
-            self._plugin.settle()
+        if self._plugin is None:
+            return
+        self._plugin.settle()
+        if is_fitting(trainer):
+            trainer.strategy.barrier()  # any rank may load what rank 0 has saved, as soon as `fit` returns
+            for saver in savers(trainer):
+                for path in filter(
+                    None, [*saver.best_k_models, saver.best_model_path, saver.last_model_path]
+                ):
+                    claims.claim(self._plugin.paths, path)
 
 
-def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
-    return [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+def _free_config_name(trainer: Trainer) -> None:
+    """LightningCLI stops if its config is there already. Lightning's loggers give each start a new folder."""
+    if not isinstance(logger := trainer.logger, MilepostLogger):
+        return
+    for callback in callbacks(trainer):
+        is_config = any(cls.__name__ == "SaveConfigCallback" for cls in type(callback).__mro__)
+        if is_config and not (options := vars(callback))["overwrite"] and not options["already_saved"]:
+            stem, suffix = os.path.splitext(first := options["config_filename"])
+            names = itertools.chain([first], (f"{stem}-v{number}{suffix}" for number in itertools.count(1)))
+            free = (name for name in names if not os.path.exists(os.path.join(logger.save_dir, name)))
+            options["config_filename"] = next(free)
 
 
 def _exists(paths: Paths, filepath: str, trainer: Trainer) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from milepost._integration import RunHandle
 from milepost.errors import Conflict, NotFound, RecorderError, ServiceUnavailable
+from milepost.integrations.lightning import claims
 from milepost_core.protocol.catalog import Entry
 
 _log = logging.getLogger("milepost")
@@ -37,7 +38,7 @@ class Paths:
     """An entry is named after its file, and its metadata has the whole path, since two folders may clash."""
 
     def __init__(self, handle: RunHandle) -> None:
-        self._handle = handle
+        self.handle = handle
         # Each old and new checkpoint folder, in order, for a job that has resumed in other folders.
         self.moves: list[list[str]] = []
         # The paths that would be files by now.
@@ -48,27 +49,34 @@ class Paths:
         # A path to delete once a save is stored, and whether that save is itself to be spared.
         self._doomed: collections.deque[tuple[str, Future[Any] | None, bool]] = collections.deque()
         self._deleting = threading.Lock()
+        claims.everyone.append(self)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Paths, (self._handle,), {"moves": self.moves, "taken": self.taken}
+        return Paths, (self.handle,), {"moves": self.moves, "taken": self.taken}
 
     def describe(self, path: str, resumable: bool) -> dict[str, Any]:
-        return {"lightning": {"path": path, "resumable": resumable, "moves": self.moves}}
+        """Format 2 marks each hyperparameter that it could not store. Release 0.1.0 names no format."""
+        return {"lightning": {"path": path, "resumable": resumable, "moves": self.moves, "format": 2}}
 
     def find(self, path: str) -> Entry | None:
         """A bare file name means the newest of that name, in any folder."""
-        named = self._handle.history(os.path.basename(path))
+        if not os.path.basename(path):
+            return None
+        named = self.handle.history(os.path.basename(path))
         bare, whole = not os.path.dirname(path), os.path.abspath(path)
         return next((entry for entry in named if bare or self._place(entry) == whole), None)
 
-    def survey(self) -> None:
-        entries = self._handle.entries()
-        self.taken |= {self._place(entry) for entry in entries}
+    def survey(self, briefly: bool = False) -> None:
+        entries = self.handle.entries(briefly=briefly)
+        for path in {self._place(entry) for entry in entries if details(entry)} - self.taken:
+            self.taken.add(path)
+            claims.claim(self, path)
         self._resume_point = max((each.version for each in entries if is_resumable(each)), default=None)
 
     def write(self, path: str, save: Future[Any]) -> None:
         """A save replaces what its path held."""
         self.taken.add(path)
+        claims.claim(self, path)
         self._last_save = save
         save.add_done_callback(self._note_resume_point)
         self._doom(path, spare_save=True)
@@ -110,11 +118,11 @@ class Paths:
 
     def _delete(self, path: str, last_version: int | None, briefly: bool) -> None:
         try:
-            for entry in self._handle.entries(os.path.basename(path), briefly):
+            for entry in self.handle.entries(os.path.basename(path), briefly):
                 if self._place(entry) == path and (last_version is None or entry.version <= last_version):
                     # A tag or a fork keeps it, or retention came first.
                     with contextlib.suppress(Conflict, NotFound):
-                        self._handle.delete(entry, briefly)
+                        self.handle.delete(entry, briefly)
         except ServiceUnavailable:
             raise
         except RecorderError as error:

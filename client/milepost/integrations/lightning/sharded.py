@@ -6,21 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
-from lightning.pytorch.trainer.states import TrainerFn
 
 from milepost._integration import ranks
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import InvalidRequest
 from milepost.integrations import _folders
-from milepost.integrations.lightning.checkpoints import PluginState, is_scratch, storable
+from milepost.integrations.lightning import hyperparameters, reading
+from milepost.integrations.lightning.checkpoints import PluginState, is_scratch
+from milepost.integrations.lightning.packages import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from milepost.integrations.lightning.paths import details
+from milepost.integrations.lightning.weights import is_fitting
 from milepost.recorder import Description
 from milepost_core.protocol.catalog import Entry
 
 _NAME = "lightning.ckpt"
 
 
-def take_over(strategy: Strategy, plugin: PluginState) -> None:
+def take_over(strategy: object, plugin: PluginState) -> None:
     if "load_checkpoint" in vars(strategy):
         return
     if isinstance(strategy, ModelParallelStrategy):
@@ -50,7 +52,7 @@ class _Replacement:
         path = ranks.world().first(lambda: os.path.abspath(filepath))
         save = self._save(checkpoint, path, self._plugin.describe(checkpoint, filepath))
         if self._strategy.is_global_zero:
-            self._plugin.paths.write(path, save)
+            self._plugin.saved(path, save)
 
     def load_checkpoint(self, checkpoint_path: str | Path, **options: Any) -> Any:
         path, world = os.fspath(checkpoint_path), ranks.world()
@@ -60,9 +62,7 @@ class _Replacement:
         if source is None:
             return self._own_load(checkpoint_path, **options)
         entry = self._plugin.loaded[path] = world.first(lambda: self._handle.find(source))
-        return self._load(
-            entry, self._strategy.lightning_module.trainer.state.fn == TrainerFn.FITTING, options
-        )
+        return self._load(entry, is_fitting(self._strategy.lightning_module.trainer), options)
 
     def _save(
         self, checkpoint: dict[str, Any], path: str, description: Description
@@ -85,7 +85,9 @@ class _AsRecords(_Replacement):
     def _save(
         self, checkpoint: dict[str, Any], path: str, description: Description
     ) -> Future[CheckpointEntry]:
-        return self._handle.joint_save_later(storable(checkpoint), os.path.basename(path), description)
+        return self._handle.joint_save_later(
+            self._plugin.storable(checkpoint), os.path.basename(path), description
+        )
 
     def _load(self, entry: Entry, fitting: bool, options: dict[str, Any]) -> Any:
         strategy, source = self._strategy, reference(entry)
@@ -121,9 +123,11 @@ class _AsFiles(_Replacement):
             return self._own_load(folder / _NAME, **options)
 
         def write(folder: Path) -> None:
-            torch.save(self._handle.load(reference(entry), device="cpu")[0], folder / _NAME)
+            checkpoint, _ = reading.read(self._handle, reference(entry), "cpu", options.get("weights_only"))
+            # The strategy may refuse to unpickle a module or a config, and has no use for them.
+            torch.save(hyperparameters.without(checkpoint), folder / _NAME)
 
-        if entry.kind == "record":
+        if entry.kind != "folder" or not details(entry):
             return _folders.load_written(write, read, parent)
         return _folders.load(self._handle, entry, read, parent, fitting)
 

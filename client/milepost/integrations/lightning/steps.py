@@ -5,12 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from milepost import StepRecord
 from milepost.integrations._clipping import clipped_norm, total_norm
+from milepost.integrations.lightning.packages import (
+    Callback,
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    LightningModule,
+    ModelParallelStrategy,
+    Trainer,
+)
 from milepost.run import ExperimentRun
 
 
@@ -18,7 +23,7 @@ class Steps(Callback):
     """It only reads, so training is the same with it as without."""
 
     def __init__(self, run: ExperimentRun) -> None:
-        self._run = run
+        self.run = run
         self._losses: list[torch.Tensor] = []
         self._norms: dict[int, torch.Tensor] = {}
 
@@ -53,7 +58,7 @@ class Steps(Callback):
         if self._norms:
             loss = torch.stack(self._losses).mean() if self._losses else None
             for step, norm in self._norms.items():
-                self._run.log_step(StepRecord(step, norm, _clipped(trainer, pl_module, norm), loss))
+                self.run.log_step(StepRecord(step, norm, _clipped(trainer, pl_module, norm), loss))
             self._losses, self._norms = [], {}
 
 
@@ -96,7 +101,10 @@ def _local(gradient: Any, plain_shards: int) -> tuple[torch.Tensor, int]:
 
 
 def _clipped(trainer: Trainer, module: LightningModule, norm: torch.Tensor) -> torch.Tensor | None:
-    limit, custom = trainer.gradient_clip_val, is_overridden("configure_gradient_clipping", module)
+    limit = trainer.gradient_clip_val
+    custom = (
+        type(module).configure_gradient_clipping.__qualname__ != "LightningModule.configure_gradient_clipping"
+    )
     if not module.automatic_optimization or not (limit or custom):
         return None
     if limit and not custom and trainer.gradient_clip_algorithm != "value":
