@@ -3,10 +3,13 @@
 import contextlib
 import io
 import json
+import pathlib
 import struct
+import tempfile
 import zipfile
 
 import cbor2
+import gguf
 import msgpack
 import numpy as np
 import torch
@@ -104,6 +107,23 @@ def zip_members(data):
 def safetensors_with_header(header, data=b""):
     text = json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text + data
+
+
+def gguf_file(arrays, kinds=None, alignment=None, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(path := pathlib.Path(folder, "model.gguf"), "llama", **options)
+        writer.add_token_list(["a", "é", ""])
+        writer.add_array("nested", [[1, 2], [3]])
+        writer.add_rope_freq_base(0.5)
+        if alignment:
+            writer.add_custom_alignment(alignment)
+        for name, array in arrays.items():
+            writer.add_tensor(name, array, raw_dtype=(kinds or {}).get(name))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path.read_bytes()
 
 
 def download(saved, names=None):

@@ -87,6 +87,20 @@ def test_burnpack_is_read_in_place_in_both_alignments(alignment, indefinite):
     assert exact(opened.load()) == exact(arrays)
 
 
+@pytest.mark.parametrize(
+    "first", [np.zeros(100, "f4"), np.zeros(64, "f4"), np.full(64, 0.1, "f4")], ids=range(3)
+)
+@pytest.mark.parametrize("alignment", [1, 256])
+def test_a_newline_does_not_hide_a_burnpacks_alignment(alignment, first):
+    arrays = {"a": first, "b": np.arange(6, dtype="f2")}
+    assert exact(Opened(burn_bpk(arrays, alignment) + b"\r\n").load()) == exact(arrays)
+
+
+def test_a_burnpack_that_could_be_read_two_ways_is_not_read():
+    data = burn_bpk({"a": np.zeros(100, "f4"), "b": np.ones(3, "f4")}, 1) + b"x" * 300
+    assert "hide where its tensors begin" in Opened(data).note
+
+
 def test_a_burnpack_cut_anywhere_is_not_taken_for_the_other_alignment():
     data = burn_bpk({"a": np.zeros(3, "f4"), "b": np.ones(100, "f4")})
     assert {Opened(data[:length]).format for length in range(len(data))} == {None}
@@ -101,7 +115,7 @@ def test_a_burnpack_cut_anywhere_is_not_taken_for_the_other_alignment():
         (burn_mpk({"value": [1.0], "shape": [1]}, "f7"), "no known float type"),
         (burn_mpk(None)[:-1], "cut short"),
         (burn_json(None)[:-1], "damaged or cut short"),
-        (burn_json(None) + b"1", "other bytes follow"),
+        (burn_mpk({"a": 1, "b": 2}).replace(b"item\x82", b"item\x81"), "ends early"),
         (gzip.compress(burn_mpk("x" * 100))[:-8] + bytes(8), "compressed data is damaged"),
         (b"NRUB\2\0\0\0\0\0", "its version is 2"),
     ],

@@ -62,8 +62,8 @@ def burn_item(**layout):
     return {"w": makers.burn_parameter(GRID, **layout), "o": older, "i": {"value": [1, -300], "shape": [2]}}
 
 
-def as_pickle(protocol):
-    members = zip_members(torch_file(STATE, pickle_protocol=protocol))
+def as_pickle(protocol, state=STATE):
+    members = zip_members(torch_file(state, pickle_protocol=protocol))
     return members["archive/data.pkl"], lambda data: zip_file(members | {"archive/data.pkl": data})
 
 
@@ -74,6 +74,9 @@ SEEDS = {
     "torch": (torch_file(STATE["views"]), bytes),
     "pickle 2": as_pickle(2),
     "pickle 5": as_pickle(5),
+    "legacy torch": (torch_file([STATE["views"], GRID], _use_new_zipfile_serialization=False), bytes),
+    "module": as_pickle(2, torch.nn.Sequential(torch.nn.BatchNorm1d(1))),
+    "gguf": (makers.gguf_file(ARRAYS), bytes),
     "npy": (makers.npy_file(FIELDS), bytes),
     "npz": (makers.npz_file(ARRAYS), bytes),
     "deflated npz": (zip_file({"a.npy": makers.npy_file(GRID)}, zipfile.ZIP_DEFLATED), bytes),
@@ -109,6 +112,23 @@ def test_damaged_files(name):
     assert survives(wrap(seed)).format
     formats = {survives(wrap(damaged(seed, rng))).format for _ in range(ROUNDS)}
     assert None in formats
+
+
+@pytest.mark.parametrize("tail", [b"\n", b"\r\n\x1a", b"signed: abc", bytes(70_000)], ids=len)
+@pytest.mark.parametrize("name", [name for name, (_, wrap) in SEEDS.items() if wrap is bytes])
+def test_trailing_bytes_are_passed_over(name, tail):
+    plain, longer = Opened(SEEDS[name][0]), Opened(SEEDS[name][0] + tail)
+    assert (longer.format, longer.note, longer.tree, longer.data) == (
+        plain.format,
+        None,
+        plain.tree,
+        plain.data,
+    )
+
+
+@pytest.mark.parametrize("name", ["safetensors", "legacy torch", "npy", "mpk", "json", "bpk"])
+def test_a_second_file_after_the_first_is_noted(name):
+    assert Opened(SEEDS[name][0] * 2).note.startswith("only partly read: more")
 
 
 keys = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()

@@ -180,9 +180,9 @@ def test_the_tensors_inside_unknown_objects_are_listed():
             "s": holder.to_sparse(),
         }
         opened = Opened(torch_file(state))
-    assert {"m._parameters.weight", "p", "h.data", "h.scale", "s.args.1.1"} <= opened.indexes.keys()
+    assert {"m.weight", "p", "h.data", "h.scale", "s.args.1.1"} <= opened.indexes.keys()
     loaded = opened.load()
-    assert loaded["m"]["__class__"] == "torch.nn.modules.linear:Linear"
+    assert loaded["h"]["__class__"] == "torch:Tensor"
     assert loaded["q"]["int_repr"].tolist() == [[2, 2], [2, 2]]
 
 
@@ -200,11 +200,89 @@ def test_a_cycle_is_cut():
     assert Opened(torch_file(loop)).load() == [1, "<the enclosing builtins:list>"]
 
 
-def test_legacy_files_and_torchscript_are_plain_bytes():
-    assert "before PyTorch 1.6" in Opened(torch_file([1], _use_new_zipfile_serialization=False)).note
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_the_format_from_before_1_6_lies_in_the_file(protocol):
+    base = torch.arange(24.0).reshape(4, 6)
+    state = {
+        "model": torch.nn.BatchNorm1d(3).state_dict(),
+        "views": [base, base[1:3], base.T, torch.empty(0)],
+        "half": torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16)),
+        "long": "x" * (3 << 19),
+        "array": np.arange(3),
+    }
+    data = torch_file(state, _use_new_zipfile_serialization=False, pickle_protocol=protocol)
+    opened = Opened(data)
+    assert (opened.format, opened.note, bool(opened["half"].offset)) == ("torch", None, True)
+    assert exact(opened.load()) == exact(state)
+    assert "cut short" in Opened(data[:-1]).note
+
+
+def test_what_python_2_pickled_loads():
+    data = torch_file(torch.arange(3.0), _use_new_zipfile_serialization=False)
+    start = data.index(b"ctorch._utils")
+    end = data.index(b".\x80\x02]", start)
+    ordered = b"ccollections\nOrderedDict\n](](U\x01w" + data[start:end] + b"e](U\x01bU\x01\xffee\x85R"
+    loaded = Opened(data[:start] + ordered + data[end:]).load()
+    assert exact(loaded) == exact(collections.OrderedDict(w=torch.arange(3.0), b=b"\xff"))
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.randn(1))
+        self.embed = torch.nn.Embedding(5, 4)
+        block = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(), torch.nn.BatchNorm1d(4))
+        self.blocks = torch.nn.ModuleList([block, block])
+        self.head = torch.nn.Linear(4, 5, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("kept", torch.randn(2))
+        self.register_buffer("absent", None)
+        self.plain = torch.ones(7)
+
+    def forward(self, x):
+        return self.head(self.blocks[0](self.embed(x))) * self.scale
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pickled_model_loads_as_its_state_dict(is_zip):
+    def make():
+        model = Network()
+        model.register_buffer("cache", torch.randn(3), persistent=False)
+        model.register_module("nothing", None)
+        model.rnn, model.extra = torch.nn.LSTM(2, 2), torch.nn.ParameterList([torch.randn(2)])
+        return model
+
+    model, other = make(), make()
+    alone = Opened(torch_file(model, _use_new_zipfile_serialization=is_zip))
+    assert list(alone.indexes) == list(model.state_dict())
+    assert alone.indexes["head.weight"] == alone.indexes["embed.weight"]
+    assert exact(dict(alone.load())) == exact(dict(model.state_dict()))
+    nested = Opened(torch_file({"ema": model, "epoch": 3}, _use_new_zipfile_serialization=is_zip))
+    assert nested.load(into={"ema": other, "epoch": 0})["epoch"] == 3
+    assert exact(other.state_dict()) == exact(model.state_dict())
+
+
+def test_a_module_with_packed_weights_keeps_them():
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), out := io.BytesIO())
-    assert "TorchScript" in Opened(out.getvalue()).note
+        model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(3, 2)))
+        opened = Opened(torch_file(model))
+    assert ("int8", (2, 3)) in [(opened[name].dtype, opened[name].shape) for name in opened.indexes]
+
+
+@pytest.mark.parametrize("how", ["script", "trace", "freeze"])
+def test_torchscript_loads_as_its_state_dict(how):
+    model = Network().eval()
+    with warnings.catch_warnings(action="ignore"):
+        made = torch.jit.trace(model, torch.arange(2)) if how == "trace" else torch.jit.script(model)
+        torch.jit.save(made := torch.jit.freeze(made) if how == "freeze" else made, out := io.BytesIO())
+    opened = Opened(out.getvalue())
+    assert exact(dict(opened.load())) == exact(dict(made.state_dict()))
+    assert ("constants of its code" in (opened.note or "")) == (how == "freeze")
+
+
+def test_archives_in_a_row_all_load():
+    values = [{"a": torch.ones(2)}, torch.arange(3), 0.5]
+    assert exact(Opened(b"".join(map(torch_file, values))).load()) == exact(values)
 
 
 def test_damage_is_named():

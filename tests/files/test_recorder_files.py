@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -73,6 +74,49 @@ def test_the_shards_of_a_model_load_as_one_dict(recorder, tmp_path):
     (shards / "model.safetensors.index.json").write_text('{"weight_map": {}}')
     assert recorder.record_files(shards).tensor_names == ["a", "b"]
     assert {name: array.tolist() for name, array in recorder.load().items()} == {"a": [1, 1], "b": [2, 2]}
+
+
+def test_a_model_that_lacks_a_shard_does_not_pass_for_whole(recorder, tmp_path):
+    (shards := tmp_path / "shards").mkdir()
+    save_file({"a": torch.ones(2)}, first := shards / "model-00001-of-00002.safetensors")
+    recorder.record_files(shards)
+    with pytest.warns(UserWarning, match="only 1 of its 2 shards"):
+        assert list(recorder.load()) == ["a"]
+    (shards / "model-00002-of-00002.safetensors").write_bytes(first.read_bytes()[:-1])
+    recorder.record_files(shards)
+    with pytest.raises(DeserializeError, match=r"cannot be loaded whole .*00002-of-00002.*cut short"):
+        recorder.load()
+    with pytest.warns(UserWarning, match="cut short"):
+        assert list(recorder.load(strict=False)) == ["a"]
+
+
+def test_a_file_that_is_only_partly_read_says_so_and_returns_whole(recorder, tmp_path):
+    with (path := tmp_path / "two.npy").open("wb") as file:
+        np.save(file, np.arange(2))
+        np.save(file, np.arange(3))
+    recorder.record_files(path)
+    with pytest.warns(UserWarning, match="more npy data follows"):
+        assert recorder.load().tolist() == [0, 1]
+    recorder.load_files(tmp_path / "out")
+    assert (tmp_path / "out/two.npy").read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
+def test_safetensors_load_as_torch_tensors_on_a_device_and_otherwise_as_arrays(metadata, recorder, tmp_path):
+    state = {"weight": torch.randn(2, 3).bfloat16(), "bias": torch.randn(2).bfloat16()}
+    save_file(state, path := tmp_path / "model.safetensors", metadata)
+    recorder.record_files(path)
+    for device in ("cpu", torch.device("cpu")):
+        torch.testing.assert_close(recorder.load(device=device), state, rtol=0, atol=0)
+    assert {type(recorder.load(device=device)["bias"]) for device in (None, "numpy")} == {np.ndarray}
+    lazy = recorder.load(into=torch.nn.LazyLinear(2, dtype=torch.bfloat16))
+    assert torch.equal(lazy.weight, state["weight"])
+
+
+def test_safetensors_of_another_framework_stay_arrays(recorder, tmp_path):
+    safetensors.numpy.save_file({"w": np.ones(2)}, path := tmp_path / "model.safetensors", {"format": "flax"})
+    recorder.record_files(path)
+    assert type(recorder.load(device="cpu")["w"]) is np.ndarray
 
 
 @pytest.mark.parametrize("data", [b"", b"\0" * 9, os.urandom(9 << 20)], ids=len)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from milepost._client.routes import RunClient
 from milepost._distributed import ranks
 from milepost._distributed.ranks import World
 from milepost._load import sharing
+from milepost._load.fitting import fitted
 from milepost._load.folder import StagedFolder
 from milepost._progress import progress
 from milepost._session.connection import Connection
@@ -28,11 +30,13 @@ from milepost_core.engine.reader import ChunkSource
 from milepost_core.files import layout
 from milepost_core.files.layout import Layout
 from milepost_core.format.manifest import Manifest
+from milepost_core.format.members import Files
 from milepost_core.format.tree import Item, Node, children
 from milepost_core.format.views import JointView, View
-from milepost_core.protocol.catalog import Selector
+from milepost_core.protocol.catalog import Entry, Selector
 
 _ALONE = World()
+_log = logging.getLogger("milepost")
 
 
 def load(
@@ -52,11 +56,15 @@ def load(
     with contextlib.ExitStack() as lease:
         checkpoint = world.in_step(lambda: lease.enter_context(download.opened(client, selector, place)))
         view, entry = checkpoint.view, checkpoint.entry
-        if view.outline.files and not any(member.format for member in view.outline.files.members):
-            raise DeserializeError(f"{reference(entry)} is plain bytes with no known tensors; use load_files")
-        restore = world.in_step(
-            lambda: Restore(tree or tree_for(view, place[1]), view.outline.tensors, **options)
-        )
+
+        def plan() -> Restore:
+            item = tree or tree_for(view, place[1])
+            if files := view.outline.files:
+                _check_files(files, entry, options.get("strict", True) and options.get("keys") is None)
+                item = fitted(item, files, options.get("device"), options.get("into"))
+            return Restore(item, view.outline.tensors, **options)
+
+        restore = world.in_step(plan)
         boxes = [*((index, None) for index in restore.sinks), *restore.shard_sinks]
         manifest = world.in_step(lambda: view.locate(boxes))
         wanted = [
@@ -68,6 +76,27 @@ def load(
             _read(connection, world, manifest, checkpoint.source, wanted, advance, restore)
     _remember(connection, client, checkpoint)
     return world.in_step(restore.finish), _entry_of(client, checkpoint)
+
+
+def _check_files(files: Files, entry: Entry, needs_all: bool) -> None:
+    """Some of a file, or of a set of shards, must not pass for the whole."""
+    gaps = files.gaps()
+    if not any(member.format for member in files.members):
+        why = f" ({gaps[0]})" if gaps else ""
+        raise DeserializeError(
+            f"{reference(entry)} is plain bytes with no known tensors{why}; use load_files"
+        )
+    if needs_all and (broken := next((gap for gap in gaps if gap.kind == "broken"), None)):
+        raise DeserializeError(
+            f"{reference(entry)} cannot be loaded whole ({broken}); "
+            "use load_files, or strict=False for the rest"
+        )
+    if gaps:
+        message = f"{reference(entry)} does not load in full ({'; '.join(map(str, gaps[:3]))})"
+        if all(gap.kind == "unread" for gap in gaps):
+            _log.warning("milepost: %s", message)
+        else:
+            warnings.warn(message, stacklevel=2)
 
 
 def tree_for(view: View, size: int) -> Item:
@@ -104,6 +133,8 @@ def load_files(
 
         def prepare() -> tuple[download.Checkpoint, list[Layout], StagedFolder | None]:
             found = stack.enter_context(download.opened(client, selector, ranks.world().place, only))
+            if keys is not None and found.manifest.files:
+                _check_files(found.manifest.files, found.entry, needs_all=False)
             every = layout.files_of(found.manifest, f"{client.address.run}-{found.entry.version}", keys)
             layouts = [each for each in every if only is None or only(each.name)]
             if clashing := [each.name for each in layouts if each.name in found.view.clashing]:

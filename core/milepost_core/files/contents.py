@@ -25,3 +25,5 @@ class Contents:
     tree: Item = None
     tensors: list[Found] = field(default_factory=list)
     note: str | None = None
+    # Where the format ends, if the parser can tell. Other bytes may follow.
+    end: int | None = None

@@ -5,17 +5,18 @@ import contextlib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import msgpack
 
 from milepost_core.engine.tensors import Read, Snapshot, TensorSource
-from milepost_core.files import parsers
-from milepost_core.files.contents import Contents
+from milepost_core.files import parsers, shards
+from milepost_core.files.contents import Contents, Found
 from milepost_core.files.source import Source
-from milepost_core.format.members import Files, Member, Piece, check_names, combined
-from milepost_core.format.tree import Node, named_nodes, renumbered
+from milepost_core.format import dcp, dtypes
+from milepost_core.format.members import UNREAD, Files, Member, Piece, check_names, combined
+from milepost_core.format.tree import Item, Node, named_nodes, renumbered
 
 _MANIFEST_BYTES, _TENSOR_BYTES = 96 << 20, 150
 
@@ -36,31 +37,68 @@ def gather(
     """
     check_names([each.name for each in inputs])
     inputs = sorted(inputs, key=lambda each: each.name)
-    tensors: list[TensorSource] = []
-    members, trees, room = [], {}, _MANIFEST_BYTES
-    for each, role in zip(inputs, _roles(inputs, is_folder), strict=True):
-        if each.name.endswith("/"):
-            members.append(Member(each.name, []))
-            continue
-        contents, first = parsers.inspect(each.source, each.name, scratch), len(tensors)
+    roles = dict(zip((each.name for each in inputs), _roles(inputs, is_folder), strict=True))
+    found: list[Found] = []
+    members, trees, owned, room = [], dict[str, Item](), [], _MANIFEST_BYTES
+    for each in inputs:
+        is_file = not each.name.endswith("/")
+        contents = parsers.inspect(each.source, each.name, scratch) if is_file else Contents()
         # Each file's tree is bounded, but those of many files must still fit in one manifest.
         if (cost := len(msgpack.packb(contents.tree)) + _TENSOR_BYTES * len(contents.tensors)) > room:
-            contents, cost = Contents(note="the checkpoint lists too much already"), 0
-        room -= cost
-        names = {node.detail["index"]: name for name, _, node in reversed(list(named_nodes(contents.tree)))}
-        for index, found in enumerate(contents.tensors):
-            tensors.append(
-                TensorSource(found.dtype, found.shape, found.read, key=role + names.get(index, f"#{index}"))
+            contents, cost = (
+                Contents(note=f"{UNREAD}{contents.format}, but the checkpoint lists too much already"),
+                0,
             )
-        pieces, gaps = _cover(contents, each.source.size, first, len(tensors))
-        if gaps:
-            size = sum(length for _, length in gaps)
-            tensors.append(TensorSource("uint8", (size,), _joined(each.source, gaps), key=f"{role}#rest"))
-        members.append(Member(each.name, pieces, each.executable, contents.format, contents.note))
+        room -= cost
+        members.append(Member(each.name, [], each.executable, contents.format, contents.note))
         if contents.format:
-            trees[each.name] = renumbered(contents.tree, first.__add__)
+            trees[each.name] = renumbered(contents.tree, len(found).__add__)
+        owned.append(range(len(found), len(found) + len(contents.tensors)))
+        found += contents.tensors
+    keys = {
+        i: f"{roles[each.name]}#{i - own.start}" for each, own in zip(inputs, owned, strict=True) for i in own
+    }
+    wholes: list[dcp.Whole] = []
+    if not is_part:
+        members, trees, wholes = dcp.assemble(members, trees, found)
+    for file, tree in trees.items():
+        keys |= {
+            node.detail["index"]: roles[file] + name for name, _, node in reversed(list(named_nodes(tree)))
+        }
+    tensors, homes = _table(found, wholes, keys)
+    for at, (each, own) in enumerate(zip(inputs, owned, strict=True)):
+        placed = ((start, homes[index]) for index in own if (start := found[index].offset) is not None)
+        pieces, gaps = _cover(placed, each.source.size, len(tensors))
+        if gaps:
+            size, key = sum(length for _, length in gaps), f"{roles[each.name]}#rest"
+            tensors.append(TensorSource("uint8", (size,), _joined(each.source, gaps), key=key))
+        members[at] = replace(members[at], pieces=pieces)
     tree = Node("dict", None, list(trees.values()), list(trees)) if is_part else combined(trees)
-    return Snapshot(tree, tensors, Files(is_folder, members))
+    return Snapshot(renumbered(tree, lambda index: homes[index].tensor), tensors, Files(is_folder, members))
+
+
+def _table(
+    found: Sequence[Found], wholes: Sequence[dcp.Whole], keys: Mapping[int, str]
+) -> tuple[list[TensorSource], dict[int, Piece]]:
+    """The tensors to store, and where among them each that was found or joined lies.
+
+    A shard that is one run of its tensor is stored only there.
+    """
+    everything, within = list(found), {}
+    for shape, boxes in wholes:
+        for box, index in boxes.items():
+            if (start := shards.run_start(box, shape)) is not None:
+                within[index] = len(everything), start * dtypes.itemsize(found[index].dtype)
+        everything.append(shards.joined(shape, {box: found[index] for box, index in boxes.items()}))
+    tensors: list[TensorSource] = []
+    homes = {}
+    for index, each in enumerate(everything):
+        if index not in within:
+            homes[index] = Piece(len(tensors), 0, each.nbytes)
+            tensors.append(TensorSource(each.dtype, each.shape, each.read, key=keys[index]))
+    for index, (whole, offset) in within.items():
+        homes[index] = Piece(homes[whole].tensor, offset, found[index].nbytes)
+    return tensors, homes
 
 
 def _roles(inputs: Sequence[Input], is_folder: bool) -> list[str]:
@@ -74,26 +112,26 @@ def _roles(inputs: Sequence[Input], is_folder: bool) -> list[str]:
     ]
 
 
-def _cover(contents: Contents, size: int, first: int, rest: int) -> tuple[list[Piece], list[tuple[int, int]]]:
+def _cover(
+    placed: Iterable[tuple[int, Piece]], size: int, rest: int
+) -> tuple[list[Piece], list[tuple[int, int]]]:
     """The file as pieces of its tensors and of the entry `rest`; and each (offset, length) in that."""
-    placed = [
-        (found.offset, -found.nbytes, index)
-        for index, found in enumerate(contents.tensors)
-        if found.offset is not None and found.nbytes
-    ]
+    in_order = sorted(
+        (each for each in placed if each[1].length), key=lambda each: (each[0], -each[1].length)
+    )
     pieces: list[Piece] = []
     gaps: list[tuple[int, int]] = []
     at = in_rest = 0
-    for offset, negative_length, index in [*sorted(placed), (size, 0, 0)]:
+    for offset, piece in [*in_order, (size, Piece(0, 0, 0))]:
         if offset < at:  # it overlaps an earlier one, and is stored beside the file
             continue
         if offset > at:
             gaps.append((at, offset - at))
             pieces.append(Piece(rest, in_rest, offset - at))
             in_rest += offset - at
-        if negative_length:
-            pieces.append(Piece(first + index, 0, -negative_length))
-        at = offset - negative_length
+        if piece.length:
+            pieces.append(piece)
+        at = offset + piece.length
     return pieces, gaps
 
 

@@ -109,12 +109,15 @@ class _Spans:
     """Finds where runs of tensors' bytes lie in chunks."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._placed = [sorted((at, span) for span, at in placements(tensor)) for tensor in manifest.tensors]
+        # Only on need: a tensor that was joined from shards may have a run for every row.
+        self._placed = functools.cache(
+            lambda index: sorted((at, span) for span, at in placements(manifest.tensors[index]))
+        )
 
     def of(self, pieces: Iterable[Piece]) -> list[Segment]:
         spans: list[Segment] = []
         for tensor, offset, length in pieces:
-            placed, end = self._placed[tensor], offset + length
+            placed, end = self._placed(tensor), offset + length
             index = bisect.bisect_right(placed, offset, key=lambda each: each[0]) - 1
             while offset < end:
                 at, span = placed[index]

@@ -2,9 +2,10 @@
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from milepost_core.format.tree import TENSOR, Item, Node, children, stored_nodes
 from milepost_core.protocol.catalog import FileInfo
@@ -13,7 +14,13 @@ from milepost_core.protocol.fields import brief
 
 MAX_FILES = 100_000
 
-_SHARD = re.compile(r"-\d+-of-\d+(?=\.\w+$)")
+# How a note begins if the file is of a known format but cannot be read, and if only some of it can.
+UNREAD, PARTLY = "looks like ", "only partly read: "
+# The format of the files in which torch.distributed.checkpoint keeps values, and the names of their index.
+DISTCP = "torch-distcp"
+DCP_INDEX_NAME = re.compile(r"(^|/)(__\d+)?\.metadata$")
+
+_SHARD = re.compile(r"-\d+-of-(\d+)(?=\.\w+$)")
 _FORBIDDEN = re.compile("[\x00-\x1f\x7f\\\\\ud800-\udfff]")
 
 
@@ -40,6 +47,17 @@ class Member:
         return sum(piece.length for piece in self.pieces)
 
 
+class Gap(NamedTuple):
+    name: str
+    reason: str
+    # "broken": it is part of a whole, of which the rest would mislead. "partial": only some of it loads.
+    # "unread": none of it loads, and no other file depends on it.
+    kind: Literal["broken", "partial", "unread"]
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}"
+
+
 @dataclass(frozen=True, slots=True)
 class Files:
     is_folder: bool
@@ -47,6 +65,27 @@ class Files:
 
     def describe(self) -> list[FileInfo]:
         return [FileInfo(member.name, member.size, member.format, member.note) for member in self.members]
+
+    def gaps(self) -> list[Gap]:
+        """What the checkpoint's tree lacks of its files."""
+        found, sets = [], defaultdict[tuple[str, int], list[Member]](list)
+        for member in self.members:
+            name, note = member.name, member.note or ""
+            is_dcp = name.endswith(".distcp") or DCP_INDEX_NAME.search(name)
+            if shard := _SHARD.search(name):
+                sets[_SHARD.sub("", name), int(shard[1])].append(member)
+            if name.endswith(".distcp") and member.format not in (DISTCP, None):
+                found.append(Gap(name, "it was stored before Milepost could read it whole", "broken"))
+            elif note.startswith(PARTLY):
+                found.append(Gap(name, note, "partial"))
+            elif note.startswith(UNREAD) and not shard:
+                found.append(Gap(name, note, "broken" if is_dcp else "unread"))
+        for (name, count), shards in sets.items():
+            if any(each.format or (each.note or "").startswith(UNREAD) for each in shards):
+                found += [Gap(each.name, each.note or "", "broken") for each in shards if not each.format]
+                if self.is_folder and len(shards) < count:
+                    found.append(Gap(name, f"only {len(shards)} of its {count} shards are there", "partial"))
+        return found
 
     def pack(self) -> dict[str, Any]:
         members = [(m.name, m.pieces, m.executable, m.format, m.note) for m in self.members]
@@ -102,7 +141,11 @@ def check_names(names: Sequence[str]) -> None:
 
 
 def combined(trees: dict[str, Item]) -> Item:
-    """The tree of the one file with tensors, or else all under their names. A model's shards count as one."""
+    """The tree of the one file with tensors, or else all under their names. A model's shards count as one.
+
+    A torch.distributed.checkpoint goes by its folder's name. At the top, its keys stand beside the files.
+    """
+    trees = {DCP_INDEX_NAME.sub("", name): tree for name, tree in trees.items()}
     groups: dict[str, dict[str, Item]] = {}
     for name, tree in trees.items():
         groups.setdefault(_SHARD.sub("", name), {})[name] = tree
@@ -114,6 +157,9 @@ def combined(trees: dict[str, Item]) -> Item:
     if len(holding) == 1:
         return holding[0]
     if len(merged) > 1:
+        others = {name: tree for name, tree in merged.items() if name}
+        if beside := _merged([merged.get(""), Node("dict", None, list(others.values()), list(others))]):
+            return beside
         return Node("dict", None, list(merged.values()), list(merged))
     return next(iter(merged.values()), None)
 

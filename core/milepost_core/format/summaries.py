@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import blake3
 import msgpack
 
-from milepost_core.format import tree, variants
+from milepost_core.format import dcp, tree, variants
 from milepost_core.format.boxes import Box
 from milepost_core.format.dtypes import TensorInfo
 from milepost_core.format.manifest import SHARDS, Manifest, ShardOf
 from milepost_core.format.members import check_names
 from milepost_core.format.root import MAX_BOXES, Layout, Root
-from milepost_core.format.tree import TENSOR, Item, Node
+from milepost_core.format.tree import Item, Node
 from milepost_core.protocol.errors import InvalidRequest, TooLarge, UnsupportedRecord
 
 # A prime. The sum of a number below it from every rank fits in 63 bits.
@@ -79,8 +79,7 @@ def summarize(part: Manifest, number: int) -> bytes:
     for key, value in tree.children(top) if isinstance(top, Node) and top.values else [(None, top)]:
         values[number_for(key) % _SETS] ^= number_for(key, value)
     is_a_ranks = not (isinstance(top, Node) and top.kind == SHARDS)
-    of_files = tree.children(top) if part.files and isinstance(top, Node) else ()
-    counts = {name: sum(node.kind == TENSOR for _, node in tree.stored_nodes(own)) for name, own in of_files}
+    of_files = dict(tree.children(part.tree)) if part.files and isinstance(part.tree, Node) else {}
     summary: bytes = msgpack.packb(
         {
             "keys": number_for(variants.keys_of(top)) if is_a_ranks else None,
@@ -88,7 +87,10 @@ def summarize(part: Manifest, number: int) -> bytes:
             "balance": balance % MODULUS,
             "layouts": [(layout, contents[layout] % MODULUS, sorted(boxes[layout])) for layout in boxes],
             "files": part.files
-            and [(each.name, each.size, counts.get(each.name, 0)) for each in part.files.members],
+            and [
+                (each.name, each.size, dcp.tensor_count(each.format, of_files.get(each.name)))
+                for each in part.files.members
+            ],
             "nan": any(tensor.has_nan for tensor in part.tensors),
         }
     )

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from milepost_core.format import members, tree, variants
+from milepost_core.format import dcp, members, tree, variants
 from milepost_core.format.boxes import Box, covers
 from milepost_core.format.manifest import Chunk, Manifest, Shard, Span, StoredTensor, fingerprint_of
 from milepost_core.format.members import Files, Member
@@ -164,8 +164,12 @@ class JointView(View):
                     if member.format:
                         trees[member.name] = tree.renumbered(of_files.get(member.name), first.__add__)
         members.check_names(list(found))
-        union = members.combined(dict(sorted(trees.items())))
-        files = Files(True, [found[name] for name in sorted(found)])
+        listed, trees, wholes = dcp.assemble([found[name] for name in sorted(found)], trees, self._tensors)
+        for shape, boxes in wholes:
+            shards = {box: self._tensors[index] for box, index in boxes.items()}
+            whole = dataclasses.replace(next(iter(shards.values())), shape=shape)
+            self._tensors.append(_joined(whole, {box: each for box, each in shards.items() if box.size}))
+        union, files = members.combined(trees), Files(True, listed)
         return Manifest(union, self._tensors, list(self._chunks), self.baseline.generation, files)
 
     def _take_shards(

@@ -11,6 +11,8 @@ from milepost_core.files.source import BLOCK_BYTES, Malformed, Source
 
 MAGIC = b"PK\x03\x04"
 
+_END_MAGIC, _END_BYTES = b"PK\x05\x06", 22
+_MAX_TRAILING_BYTES = 4 << 20
 _MAX_MEMBERS = MAX_TENSORS + 1000
 _DAMAGED = "its zip directory is damaged"
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, struct.error)
@@ -29,6 +31,8 @@ class Archive:
             is_cut = "not a zip" in str(error)
             raise Malformed("it is cut short: its zip directory is missing" if is_cut else _DAMAGED) from None
         self.members = {member.filename: member for member in self._zip.infolist()}
+        self.start = min((member.header_offset for member in self.members.values()), default=0)
+        self.end = file.size
 
     def open(self, name: str) -> Source:
         if name not in self.members:
@@ -51,7 +55,17 @@ class Archive:
 
 def archive_ends_at(file: Source, end: int) -> bool:
     """Whether a zip without a comment ends there. `zipfile` would look further back for one."""
-    return end >= 22 and file.read(end - 22, 4) == b"PK\x05\x06"
+    return end >= _END_BYTES and file.read(end - _END_BYTES, 4) == _END_MAGIC
+
+
+def last_end(file: Source) -> int:
+    """Where the last zip ends, less its comment and whatever else follows; the file's size if none does."""
+    if archive_ends_at(file, file.size):
+        return file.size
+    start = max(file.size - _MAX_TRAILING_BYTES, 0)
+    tail = file.read(start, file.size - start)
+    at = tail.rfind(_END_MAGIC, 0, max(len(tail) - _END_BYTES + len(_END_MAGIC), 0))
+    return file.size if at < 0 else start + at + _END_BYTES
 
 
 def first_name(head: bytes) -> bytes:

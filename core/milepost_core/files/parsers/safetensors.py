@@ -25,6 +25,7 @@ from milepost_core.format.dtypes import TensorInfo
 from milepost_core.protocol.errors import DeserializeError
 
 _FORMAT = "safetensors"
+_OTHER_FRAMEWORKS = ("np", "numpy", "flax", "jax", "tf")
 _DTYPES = {code: name for name, code in written.CODES.items()}
 # A node takes up to three levels. tree.parse does not look inside details, which must pack again too.
 _MAX_NESTING = 3 * tree.MAX_DEPTH + 20
@@ -42,6 +43,9 @@ def parse(file: Source, spill: Spill) -> Contents:
     header = _header(file.read(8, length))
     data = file.part(8 + length, file.size - 8 - length)
     metadata = header.pop(written.METADATA, None)
+    # The library writes no metadata unless it is asked to, whichever framework calls it.
+    is_for_torch = not isinstance(metadata, dict) or metadata.get("format") not in _OTHER_FRAMEWORKS
+    detail: dict[str, Any] = {"any_framework": True} if is_for_torch else {}
     table, nodes, untyped = Table(file.size), {}, []
     for name, entry in header.items():
         match entry:
@@ -51,14 +55,14 @@ def parse(file: Source, spill: Spill) -> Contents:
                 raise Malformed("its header has an entry that is no tensor")
         if (found := _typed(region, code, checked_shape(shape))) is None:
             untyped.append(name)
-        nodes[name] = table.add(found or raw_bytes(region))
+        nodes[name] = table.add(found or raw_bytes(region), **detail)
     note = note_on(untyped, "tensors of a packed or unknown type are listed as bytes")
     if isinstance(metadata, dict) and written.RECORD in metadata:
         try:
             return _record(metadata[written.RECORD], dict(zip(nodes, table.tensors, strict=True)))
         except (Malformed, DeserializeError, ValueError, TypeError, msgpack.UnpackException):
             note = _STALE
-    return table.contents(_FORMAT, dict_node(nodes), note)
+    return table.contents(_FORMAT, dict_node(nodes), note, table.end_from(8 + length))
 
 
 def _header(text: bytes) -> dict[str, Any]:

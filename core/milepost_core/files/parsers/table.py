@@ -38,9 +38,16 @@ class Table:
                 return Node("str", data)
         return value
 
-    def contents(self, format_name: str, tree: Item, note: str | None = None) -> Contents:
+    def end_from(self, start: int) -> int:
+        """Where the tensors that lie in the file end; `start` if there are none."""
+        ends = (found.offset + found.nbytes for found in self.tensors if found.offset is not None)
+        return max(ends, default=start)
+
+    def contents(
+        self, format_name: str, tree: Item, note: str | None = None, end: int | None = None
+    ) -> Contents:
         check_tree(tree)
-        return Contents(format_name, tree, self.tensors, note)
+        return Contents(format_name, tree, self.tensors, note, end)
 
     def _append(self, found: Found) -> int:
         if len(self.tensors) == MAX_TENSORS:

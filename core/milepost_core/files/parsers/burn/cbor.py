@@ -5,8 +5,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from milepost_core.files.parsers.burn.streams import Cursor
 from milepost_core.files.parsers.limits import Allowance, check_depth
+from milepost_core.files.parsers.streams import Cursor
 from milepost_core.files.source import Malformed, Source
 
 _CONSTANTS = {0xF4: False, 0xF5: True, 0xF6: None}

@@ -6,9 +6,9 @@ from typing import Any
 import orjson
 
 from milepost_core.files.parsers.burn.legacy import FIELDS, NumberList
-from milepost_core.files.parsers.burn.streams import Cursor
 from milepost_core.files.parsers.limits import Allowance, check_depth
 from milepost_core.files.parsers.spill import Spill
+from milepost_core.files.parsers.streams import Cursor
 from milepost_core.files.source import Malformed, Source
 
 _TOKEN = re.compile(rb'\s*+([][{}:,]|"(?:[^"\\]++|\\.)*+"|[-+.\w]++|\Z)')
@@ -17,13 +17,11 @@ _WINDOW_BYTES = 256 << 10
 _DAMAGED = "its JSON is damaged or cut short"
 
 
-def read_json(region: Source, spill: Spill) -> Any:
+def read_json(region: Source, spill: Spill) -> tuple[Any, int]:
+    """The first value, and where it ends."""
     cursor = Cursor(region)
     reader = _Reader(cursor, spill)
-    value = reader.value(reader.token(), 0)
-    if reader.token() or cursor.left:
-        raise Malformed("other bytes follow its end")
-    return value
+    return reader.value(reader.token(), 0), cursor.position
 
 
 class _Reader:

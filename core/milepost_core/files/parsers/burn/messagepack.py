@@ -8,9 +8,9 @@ import msgpack
 import numpy as np
 
 from milepost_core.files.parsers.burn.legacy import FIELDS, NumberList
-from milepost_core.files.parsers.burn.streams import Cursor
 from milepost_core.files.parsers.limits import Allowance, check_depth
 from milepost_core.files.parsers.spill import Spill
+from milepost_core.files.parsers.streams import Cursor
 from milepost_core.files.source import Malformed, Source
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
@@ -21,12 +21,10 @@ _BATCH = 1 << 15
 _DAMAGED = "its MessagePack is damaged"
 
 
-def read_messagepack(region: Source, spill: Spill) -> Any:
+def read_messagepack(region: Source, spill: Spill) -> tuple[Any, int]:
+    """The first value, and where it ends."""
     cursor = Cursor(region)
-    value = _Reader(cursor, spill).value(0)
-    if cursor.left:
-        raise Malformed("other bytes follow its end")
-    return value
+    return _Reader(cursor, spill).value(0), cursor.position
 
 
 class _Reader:

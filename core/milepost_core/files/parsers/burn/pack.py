@@ -35,7 +35,7 @@ def parse(file: Source, spill: Spill) -> Contents:
             untyped.append(name)
         nodes[name] = table.add(raw_bytes(region) if dtype is None else whole(region, dtype, entry["shape"]))
     note = note_on(untyped, "tensors of a quantised or unknown type are listed as bytes")
-    return table.contents("burn-bpk", dict_node(nodes), note)
+    return table.contents("burn-bpk", dict_node(nodes), note, table.end_from(data_start))
 
 
 def _span(entry: Any) -> tuple[int, int]:
@@ -46,11 +46,22 @@ def _span(entry: Any) -> tuple[int, int]:
 
 
 def _data_start(file: Source, header_end: int, spans: list[tuple[int, int]]) -> int:
-    """Burn 0.19 pads nowhere and later versions pad to 256, under one version number: the size tells."""
+    """Burn 0.19 pads nowhere and later versions pad to 256, under one version number."""
     end = max((start + size for start, size in spans), default=0)
-    if header_end + end == file.size and sum(size for _, size in spans) == end:
-        return header_end
-    padding = -header_end % _ALIGNMENT
+    padding, spare = -header_end % _ALIGNMENT, file.size - header_end - end
+    if sum(size for _, size in spans) == end and spare >= 0:
+        # Zeros after the header may be padding or a tensor, and a padded file may have been cut short.
+        # So it takes two other signs: too few bytes, only white space to spare, or an unaligned tensor.
+        is_unaligned = any(start % _ALIGNMENT for start, _ in spans)
+        signs = (spare < padding) + _ends_blank(file, spare) + is_unaligned
+        if not padding or signs >= 2 or any(file.read(header_end, min(padding, end))):
+            return header_end
+        if is_unaligned and not _ends_blank(file, spare - padding):
+            raise Malformed("other bytes follow it, and hide where its tensors begin")
     if spans and any(file.read(header_end, padding)):
         raise Malformed("its size does not match its header")
-    return header_end + padding
+    return header_end + padding if spans else header_end
+
+
+def _ends_blank(file: Source, count: int) -> bool:
+    return not file.part(file.size - count, count).head(2 * _ALIGNMENT).strip()

@@ -9,8 +9,8 @@ from milepost_core.files.parsers.burn.dtype_names import tensor_dtype
 from milepost_core.files.parsers.burn.json_stream import read_json
 from milepost_core.files.parsers.burn.legacy import NumberList
 from milepost_core.files.parsers.burn.messagepack import read_messagepack
-from milepost_core.files.parsers.burn.streams import gunzip
 from milepost_core.files.parsers.spill import Spill
+from milepost_core.files.parsers.streams import gunzip
 from milepost_core.files.parsers.table import Table, raw_bytes, whole
 from milepost_core.files.source import Malformed, Source
 from milepost_core.format import dtypes
@@ -35,24 +35,34 @@ def is_gzipped_mpk(file: Source) -> bool:
 
 
 def parse_mpk(file: Source, spill: Spill) -> Contents:
-    return _contents("burn-mpk", read_messagepack(file, spill), file.size)
+    return _contents("burn-mpk", *read_messagepack(file, spill), file.size)
 
 
 def parse_mpk_gz(file: Source, spill: Spill) -> Contents:
-    return _contents("burn-mpk-gz", read_messagepack(spill.keep(gunzip(file)), spill), file.size)
+    unpacked = spill.keep(gunzip(file))
+    record, end = read_messagepack(unpacked, spill)
+    _check_end(record, end, unpacked.size)
+    return _contents("burn-mpk-gz", record, None, file.size)
 
 
 def parse_json(file: Source, spill: Spill) -> Contents:
-    return _contents("burn-json", read_json(file, spill), file.size)
+    return _contents("burn-json", *read_json(file, spill), file.size)
 
 
-def _contents(format_name: str, record: dict[Any, Any], file_size: int) -> Contents:
+def _check_end(record: dict[Any, Any], end: int | None, size: int) -> None:
+    """A damaged count or bracket ends a record early, and leaves it with keys that belong further in."""
+    if end not in (None, size) and not record.keys() <= {"metadata", "item", "_b"}:
+        raise Malformed("it is damaged, and ends early")
+
+
+def _contents(format_name: str, record: dict[Any, Any], end: int | None, file_size: int) -> Contents:
+    _check_end(record, end, file_size)
     if "item" not in record or not isinstance(record.get("metadata"), dict):
         raise Malformed("it holds no item")
     items = _Items(Table(file_size), record["metadata"])
     tree = items.item(record["item"])
     note = "tensors of a quantised or unknown type are listed as bytes" if items.has_untyped else None
-    return items.table.contents(format_name, tree, note)
+    return items.table.contents(format_name, tree, note, end)
 
 
 class _Items:

@@ -161,6 +161,9 @@ class PickledValues:
                 return value
             case Call("builtins:bytes", ()):
                 return b""
+            case str():  # Python 2 wrote bytes, which happen to be UTF-8
+                self.table.data.spend(len(value))
+                return value.encode(errors="surrogatepass")
             case Call("_codecs:encode", (str(text), "latin1")):
                 self.table.data.spend(len(text))
                 try:

@@ -4,11 +4,12 @@ import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from milepost_core.files.parsers.limits import MAX_VALUES, Allowance
-from milepost_core.files.source import Malformed
+from milepost_core.files.parsers.limits import MAX_HEADER_BYTES, MAX_VALUES, Allowance
+from milepost_core.files.source import Malformed, Source
 
 _MAX_OPCODES = 10_000_000
 _MAX_NAME = 1000
+_FIRST_READ_BYTES = 1 << 20
 _DAMAGED = "its pickle is damaged"
 
 # Protocols up to 2 spell these as Python 2 did.
@@ -53,7 +54,8 @@ _FIELDS = {
     **_fields("number", {b"K": "B", b"M": "<H", b"J": "<i", b"G": ">d"}),
     **_fields("put", {b"q": "B", b"r": "<I"}),
     **_fields("get", {b"h": "B", b"j": "<I"}),
-    **_fields("text", {b"\x8c": "B", b"X": "<I", b"\x8d": "<Q", b"U": "B", b"T": "<I"}),
+    **_fields("text", {b"\x8c": "B", b"X": "<I", b"\x8d": "<Q"}),
+    **_fields("either", {b"U": "B", b"T": "<I"}),
     **_fields("bytes", {b"C": "B", b"B": "<I", b"\x8e": "<Q"}),
     **_fields("bytearray", {b"\x96": "<Q"}),
     **_fields("integer", {b"\x8a": "B", b"\x8b": "<I"}),
@@ -63,18 +65,55 @@ _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 _EMPTY = {"]": "builtins:list", "}": "builtins:dict", "\x8f": "builtins:set"}
 
 
-def read_pickle(data: bytes) -> Any:
-    """Gives None, numbers, strings, bytes and tuples as they are, and all else as a Global or a Call."""
-    try:
-        return _Machine(data).run()
-    except (LookupError, ValueError, struct.error):
-        raise Malformed(_DAMAGED) from None
+class Pickle(NamedTuple):
+    # None, numbers, strings, bytes and tuples are as they were, and all else is a Global or a Call.
+    value: Any
+    size: int
+    # Each call that stands for a persistent id.
+    persistent: list[Call]
+
+
+def read_pickle(region: Source) -> Pickle:
+    """The pickle that begins a region. Its size is not known ahead, and many gigabytes may follow it."""
+    for length in (_FIRST_READ_BYTES, MAX_HEADER_BYTES):
+        machine = _Machine(region.head(length))
+        try:
+            return Pickle(machine.run(), machine.at, machine.persistent)
+        except (LookupError, ValueError, struct.error):
+            if length >= region.size or machine.at + _MAX_NAME < length:
+                raise Malformed(_DAMAGED) from None
+    raise Malformed(f"its pickle is larger than {MAX_HEADER_BYTES >> 20} MiB")
+
+
+def members_of(value: Any, work: Allowance) -> list[Any]:
+    """Those of a list, tuple or set."""
+    match value:
+        case tuple():
+            members = list(value)
+        case Call(_, (Call(_, _, list(members)),)) | Call(_, _, list(members)):
+            pass
+        case _:
+            return []
+    work.spend(len(members))
+    return members
+
+
+def entries_of(value: Any, work: Allowance) -> dict[str, Any]:
+    """Those of a dict's entries whose keys are text."""
+    assigned = (value.assigned or []) if isinstance(value, Call) else []
+    work.spend(len(assigned) // 2)
+    return {key: each for key, each in zip(assigned[::2], assigned[1::2], strict=True) if type(key) is str}
+
+
+def attributes_of(value: Any, work: Allowance) -> dict[str, Any]:
+    return entries_of(value.state if isinstance(value, Call) else None, work)
 
 
 class _Machine:
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._at = 0
+        self.at = 0
+        self.persistent: list[Call] = []
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -83,12 +122,12 @@ class _Machine:
     def run(self) -> Any:
         data, stack, memo = self._data, self._stack, self._memo
         for _ in range(_MAX_OPCODES):
-            code = data[self._at]
-            self._at += 1
+            code = data[self.at]
+            self.at += 1
             if field := _FIELDS.get(code):
                 layout, meaning = field
-                (number,) = layout.unpack_from(data, self._at)
-                self._at += layout.size
+                (number,) = layout.unpack_from(data, self.at)
+                self.at += layout.size
                 if meaning == "put":
                     self._remember(number)
                 elif meaning == "get":
@@ -111,13 +150,18 @@ class _Machine:
         self._memo[index] = self._stack[-1]
 
     def _sized(self, meaning: str, length: int) -> Any:
-        start, self._at = self._at, self._at + length
-        if self._at > len(self._data):
-            raise Malformed(_DAMAGED)
+        start, self.at = self.at, self.at + length
+        if self.at > len(self._data):
+            raise IndexError(length)
         self._objects.spend()
-        data = self._data[start : self._at]
+        data = self._data[start : self.at]
         if meaning == "text":
             return data.decode(errors="surrogatepass")
+        if meaning == "either":  # Python 2 had one type for text and bytes
+            try:
+                return data.decode()
+            except UnicodeDecodeError:
+                return data
         if meaning == "integer":
             return int.from_bytes(data, "little", signed=True)
         return data if meaning == "bytes" else Call("builtins:bytearray", (data,))
@@ -157,12 +201,13 @@ class _Machine:
             case "\x85" | "\x86" | "\x87":
                 return tuple(self._top(ord(code) - 0x84))
             case "R" | "\x81":
-                return _call(*self._top(2))
+                function, args = self._top(2)
+                return _call(function, args, self._objects)
             case "\x92":
                 function, args, keywords = self._top(3)
-                return _call(function, (args, keywords))
+                return _call(function, (args, keywords), self._objects)
             case "Q":
-                return Call(PERSISTENT, (self._stack.pop(),))
+                return self._persistent(self._stack.pop())
             case "]" | "}" | "\x8f":
                 return Call(_EMPTY[code])
             case "\x91":
@@ -176,9 +221,16 @@ class _Machine:
                 return line == "01" if line in ("00", "01") else int(line.removesuffix("L"))
         raise Malformed(f"its pickle has the unsupported opcode {ord(code):#04x}")
 
+    def _persistent(self, identifier: Any) -> Global | Call:
+        match identifier:
+            case ("module", Global() as cls, *_):  # before PyTorch 1.6, a module's class came with its source
+                return cls
+        self.persistent.append(Call(PERSISTENT, (identifier,)))
+        return self.persistent[-1]
+
     def _line(self) -> str:
-        start, end = self._at, self._data.index(b"\n", self._at, self._at + _MAX_NAME)
-        self._at = end + 1
+        start, end = self.at, self._data.index(b"\n", self.at, self.at + _MAX_NAME)
+        self.at = end + 1
         return self._data[start:end].decode()
 
     def _top(self, count: int) -> list[Any]:
@@ -218,10 +270,14 @@ def _global(module: Any, name: Any) -> Global:
     return Global(f"{_MODULES.get(module, module)}:{name}")
 
 
-def _call(function: Any, args: Any) -> Call:
+def _call(function: Any, args: Any, work: Allowance) -> Call:
     if type(args) is not tuple:
         raise Malformed(_DAMAGED)
     match function, args:
         case Global("copyreg:_reconstructor"), (Global(name), Global("builtins:object"), None):
             return Call(name)
+        case Global("collections:OrderedDict" as name), (Call("builtins:list") as items,):  # from Python 2
+            pairs = [members_of(pair, work) for pair in members_of(items, work)]
+            if all(len(pair) == 2 for pair in pairs):
+                return Call(name, assigned=[each for pair in pairs for each in pair])
     return Call(function.name, args) if isinstance(function, Global) else Call("call", (function, args))
