@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Self, SupportsFloat, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 from milepost._catalog import Catalog, Label, Selectors, label, selector
 from milepost._distributed import joint
 from milepost._distributed.ranks import JaxWorld, World
 from milepost._load import driver, resuming
 from milepost._progress import progress
+from milepost._state import labels
 from milepost._state.capture.snapshot import snapshot
 from milepost._state.precision import PrecisionSettings, as_settings
 from milepost._state.restore.contents import world_of
@@ -37,7 +38,7 @@ class Description(TypedDict, total=False):
 
     step: int | None
     tags: Iterable[str] | None
-    metrics: Mapping[str, SupportsFloat] | None
+    metrics: Mapping[str, Any] | None
     metadata: Mapping[str, Any] | None
     timestamp_secs: float | None
 
@@ -101,6 +102,7 @@ class RemoteCheckpointRecorder(Catalog):
             record: Tensors, containers, plain values, `Record`s and objects with `state_dict()`.
             name: A label to find it by.
             description: `step`, `tags`, `metrics` (numbers by name), `metadata` (JSON) and `timestamp_secs`.
+                A metric or an entry of the metadata that cannot be stored is left out, with a warning.
 
         Raises:
             UnsupportedRecord: A value cannot be stored exactly. The message gives its path.
@@ -179,7 +181,7 @@ class RemoteCheckpointRecorder(Catalog):
             device: Where to put new tensors. With "numpy", they load as arrays.
             keys: Globs over tensor names.
             into: A template to restore in place.
-            strict: With False, what does not fit the template is skipped.
+            strict: With False, what does not fit the template is skipped, with a warning.
 
         Raises:
             CheckpointNotFound: No entry matches.
@@ -231,7 +233,7 @@ class RemoteCheckpointRecorder(Catalog):
             into: The objects to restore in place.
             name: Go on from the latest entry of this name.
             healthy: Go on from the last healthy checkpoint.
-            strict: As for `load`.
+            strict: As for `load`. Even with False, it raises if no weight matches.
         """
         return resuming.resume(self._connection, into, selector(name, {"healthy": healthy}), strict)
 
@@ -242,11 +244,12 @@ class RemoteCheckpointRecorder(Catalog):
         given: dict[str, Any] = {key: value for key, value in description.items() if value is not None}
         if isinstance(tags := given.get("tags"), Iterable):
             given["tags"] = [tags] if isinstance(tags, str) else list(tags)
-        given["metadata"] = wire.plain(given.get("metadata", {}), "metadata")
-        labels = wire.parse(Labels, {"name": label(name), "timestamp_secs": time.time(), **given})
+        given["metrics"] = labels.metrics(given.get("metrics", {}))
+        given["metadata"] = labels.metadata(given.get("metadata", {}))
+        checked = wire.parse(Labels, {"name": label(name), "timestamp_secs": time.time(), **given})
         job = self._connection.job
         job.trains = True
-        return SaveRequest(labels, job.attempt, self._policy, self._connection.logged_step, job.stamp())
+        return SaveRequest(checked, job.attempt, self._policy, self._connection.logged_step, job.stamp())
 
     def _snapshot(self, record: Any, convert_records: bool = True) -> Snapshot:
         state = snapshot(record, self.settings, convert_records=convert_records)

@@ -5,11 +5,12 @@ import secrets
 import time
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
+from typing import Any, Literal, Self, SupportsIndex
 
 from milepost._client.settings import endpoint
 from milepost._session.connection import Connection
 from milepost._session.outbox import Pending
+from milepost._state import labels
 from milepost._telemetry.queue import TelemetryQueue
 from milepost._telemetry.scalars import capture, step_number
 from milepost._telemetry.steps import StepRecord
@@ -40,7 +41,7 @@ class ExperimentRun:
     Args:
         name: `project/run`.
         url, token: By default MILEPOST_URL and MILEPOST_TOKEN, or else what `milepost login` saved.
-        config: A dict, dataclass or Namespace to merge into the run's config.
+        config: A dict, or a config object of any library, to merge into the run's config.
         retention: Which checkpoints to keep. By default the run keeps its rules, and a new run everything.
         parent: A checkpoint such as `project/run@12`, which makes a new run a fork of it.
         mode: With "read", it creates and changes nothing, and every write raises `InvalidRequest`.
@@ -66,7 +67,7 @@ class ExperimentRun:
     ) -> None:
         address = Address.parse(name)
         given = {
-            "config": None if config is None else _config(config),
+            "config": None if config is None else labels.document(config, "config"),
             "retention": retention,
             "parent": parent,
         }
@@ -105,15 +106,18 @@ class ExperimentRun:
             if queue.failures:
                 queue.raise_failures()
 
-    def log_metrics(self, step: SupportsIndex, values: Mapping[str, SupportsFloat]) -> None:
-        """Queue `values`, numbers or scalar tensors by name, at `step`. It raises as `log_step`."""
+    def log_metrics(self, step: SupportsIndex, values: Mapping[str, Any]) -> None:
+        """Queue `values`, numbers or scalar tensors by name, at `step`. It raises as `log_step`.
+
+        Nested dicts give names such as `dice/liver`, and None is left out.
+        """
         if type(values) is not dict and not isinstance(values, Mapping):
             raise InvalidRequest(
                 f"log_metrics takes a dict of numbers by name, not a {type(values).__name__}"
             )
         logged = (
             step_number(step),
-            {_metric_name(name): capture(value, name) for name, value in values.items()},
+            {_metric_name(name): capture(value, name) for name, value in labels.flattened(values)},
         )
         if queue := self._timeline(logged[0]):
             queue.buffer.metrics.append(logged)
@@ -121,8 +125,8 @@ class ExperimentRun:
                 queue.raise_failures()
 
     def log_config(self, config: Any) -> None:
-        """Merge a dict, dataclass or Namespace into the run's config. What JSON cannot hold becomes text."""
-        self._connection.session().outbox.telemetry.buffer.configs.append(_config(config))
+        """Merge a dict or a config object into the run's config. What JSON cannot hold becomes text."""
+        self._connection.session().outbox.telemetry.buffer.configs.append(labels.document(config, "config"))
 
     def log_info(self, message: object) -> None:
         """Queue `str(message)` for the run's messages."""
@@ -261,9 +265,4 @@ class ExperimentRun:
 @functools.lru_cache(maxsize=1 << 16)
 def _metric_name(name: str) -> str:
     checked: str = wire.parse(MetricName, name, "a metric's name")
-    return checked
-
-
-def _config(config: Any) -> dict[str, Any]:
-    checked: dict[str, Any] = wire.parse(wire.Document, wire.plain(config, "config", other=str), "config")
     return checked

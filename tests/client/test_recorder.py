@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import milepost
 from milepost import (
@@ -23,6 +24,7 @@ from milepost import (
     RunNotFound,
     UnsupportedRecord,
 )
+from milepost_core.protocol.references import Address
 
 
 @milepost.record
@@ -139,11 +141,9 @@ def test_half_precision_halves_the_bytes_and_loads_as_the_original_dtype(recorde
         ({"record": {"a": [1, {"f": print}]}}, r"a\.1\.f"),
         ({"step": -1}, "step must be"),
         ({"step": 1.5}, "step must be a whole number"),
-        ({"tags": ["a/b"]}, "tags must be"),
-        ({"metrics": {"loss": "low"}}, r"metrics\['loss'\] must be a number"),
-        ({"metrics": {"loss": torch.ones(2)}}, r"metrics\['loss'\] must be a number"),
-        ({"metadata": {"f": print}}, r"metadata\.f"),
-        ({"metadata": {"text": "x" * 2**21}}, "metadata must be at most"),
+        ({"tags": ["a/b"]}, "tags must be.*'a-b' would do"),
+        ({"metrics": [0.5]}, "metrics must be a dict"),
+        ({"metadata": "text"}, "metadata must be a dict"),
         ({"timestamp_secs": math.nan}, "timestamp_secs"),
         ({"name": ""}, "name must be"),
         ({"name": 3}, "name must be a string"),
@@ -155,6 +155,36 @@ def test_bad_input_names_its_field_and_stores_nothing(recorder, arguments, words
             save(**{"record": np.ones(10)} | arguments)
     assert recorder.entries() == []
     assert recorder.run.project_stats().other_bytes == 0
+
+
+def test_a_label_does_not_cost_the_checkpoint(recorder, caplog):
+    metrics = {"loss": 0.5, "dice": {"liver": torch.tensor(0.25), 2: 1}, "f1": None, "iou": np.arange(2)}
+    entry = recorder.record(1, metrics=metrics)
+    assert entry.metrics == {"loss": 0.5, "dice/liver": 0.25, "dice/2": 1, "iou/0": 0, "iou/1": 1}
+    assert caplog.text == ""
+    recorder.run.log_metrics(1, {"dice": {"liver": 0.5}, "f1": None})
+    assert recorder.run.metrics() == {"dice/liver": {1: 0.5}}
+
+    metrics = {"curve": torch.zeros(5000), "phase": "val", "confusion": np.eye(2), "": 1, "loss": 0.5}
+    metadata = {"text": "x" * 2**21, "dtype": torch.float16, "config": OmegaConf.create({"lr": "???"})}
+    entry = recorder.record_async(2, metrics=metrics, metadata=metadata).result()
+    assert (len(entry.metrics), entry.metrics["loss"], recorder.load()) == (1000, 0.5, 2)
+    assert entry.metadata == {"dtype": "torch.float16", "config": {"lr": "???"}}
+    assert all(word in caplog.text for word in ("'phase'", "'confusion'", "'curve/999'", "metadata['text']"))
+
+
+@pytest.mark.parametrize(
+    ("name", "offered"),
+    [
+        ("tune/org/model-7b", "tune/org-model-7b"),
+        ("my project/run #1", "my-project/run-1"),
+        ("run", "default/run"),
+    ],
+)
+def test_the_refusal_of_a_name_offers_one_that_works(name, offered):
+    with pytest.raises(InvalidRequest, match=f"'{offered}' would do"):
+        ExperimentRun(name)
+    assert str(Address.parse(offered)) == offered
 
 
 @pytest.mark.parametrize(

@@ -252,9 +252,9 @@ def test_registered_classes_come_back_with_the_code_of_the_template():
     assert (exact(scaled), original.values["w"][0]) == (exact(Scaled({"w": put([2])}, 0.5)), 0)
     with pytest.raises(DeserializeError, match=r"static data 0\.5 in the checkpoint, 0\.25 in the template"):
         saved.plan(into=[model, Scaled(original.values, 0.25)])
-    with pytest.warns(UserWarning, match="Model.*Scaled.*pass a template"):
+    with pytest.warns(UserWarning, match="Model, so plain.*pass a template"):
         model, scaled = saved.load()
-    assert (model.epoch, model.params["w"][0], scaled[0]["w"][0]) == (3, 1, 2)
+    assert (model.epoch, model.params["w"][0], scaled.values["w"][0], scaled.scale) == (3, 1, 2, 0.5)
     whole = Model({"w": put([1])}, "tanh")
     assert exact(Saved(whole).load()) == exact(whole)
 

@@ -31,9 +31,8 @@ def test_the_checks_hold_and_the_example_leaves_checkpoints_that_load_without_ja
 ):
     monkeypatch.setenv("MILEPOST_RUN", f"{project}/example")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    output = python(
-        "-m", "pytest", "-q", "--noconftest", "-p", "pytest_timeout", "tests/integrations/jax_checks.py"
-    )
+    checks = [f"tests/integrations/{name}_checks.py" for name in ("jax", "flax")]
+    output = python("-m", "pytest", "-q", "--noconftest", "-p", "pytest_timeout", *checks)
     assert " passed" in output and "skipped" not in output
 
     run = open_run("example", mode="read")

@@ -77,7 +77,8 @@ def test_a_modules_missing_and_unexpected_keys_are_errors_unless_not_strict():
         DeserializeError, match=r"(?s)'new\.weight': missing.*'old\.weight': in the checkpoint"
     ):
         round_trip(source, into=model)
-    round_trip(source, into=model, strict=False)
+    with pytest.warns(UserWarning, match="2 of 4 weights are loaded"):
+        round_trip(source, into=model, strict=False)
     assert exact(model["kept"].state_dict()) == exact(source["kept"].state_dict())
 
 

@@ -217,21 +217,11 @@ def test_a_whole_awkward_tensor_moves_without_a_whole_copy(settings):
     assert (array == 1).all()
 
 
-class Tagged(torch.Tensor):
-    pass
-
-
 REFUSED = {
-    "sparse": lambda: torch.eye(2).to_sparse(),
-    "compressed sparse": lambda: torch.eye(2).to_sparse_csr(),
-    "quantized": lambda: torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8),
+    "four bits": lambda: torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.quint4x2),
     "meta": lambda: torch.ones(2, device="meta"),
-    "nested": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
-    "subclass": lambda: torch.ones(2).as_subclass(Tagged),
     "lazy": lambda: torch.nn.LazyLinear(2),
-    "object": lambda: np.array([None]),
-    "masked": lambda: np.ma.masked_array([1], [True]),
-    "variable text": lambda: np.array(["a"], "T"),
+    "objects that only pickle could save": lambda: np.array([print]),
     "dtype metadata": lambda: np.zeros(1, np.dtype("i4", metadata={"unit": "m"})),
 }
 

@@ -5,6 +5,7 @@ import enum
 import pathlib
 import random
 import struct
+import threading
 import time
 import types
 from argparse import Namespace
@@ -241,7 +242,7 @@ def holding_a_tensor():
     "value",
     [
         *(object(), lambda: 0, ValueError(), time.gmtime(0), collections.defaultdict(lambda: 0)),
-        *({torch.ones(1): 1}, {torch.nn.ReLU()}, holding_a_tensor(), collections.UserDict(a=1)),
+        *({torch.ones(1): 1}, {torch.nn.ReLU()}, holding_a_tensor(), threading.Event()),
     ],
     ids=label,
 )
@@ -250,6 +251,6 @@ def test_what_only_pickle_could_save_is_refused_with_its_path_and_a_way_out(valu
         snapshot({"outer": [value]}, None)
 
 
-def test_a_bare_generator_is_pointed_to_rng_state():
+def test_a_generator_of_ones_own_class_is_pointed_to_rng_state():
     with pytest.raises(UnsupportedRecord, match="RngState"):
-        snapshot(np.random.default_rng(), None)
+        snapshot(type("Own", (random.Random,), {})(), None)

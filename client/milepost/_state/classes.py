@@ -47,11 +47,15 @@ class ClassFinder:
         self._offered[stored_name(cls)] = cls
 
     def find(self, name: str, fits: Callable[[type], bool]) -> type | None:
+        if (found := self.peek(name, fits)) is None:
+            self.missing[name] = None
+        return found
+
+    def peek(self, name: str, fits: Callable[[type], bool]) -> type | None:
         for found in self._candidates(name):
             # Not isinstance(), which would ask a lazy proxy for its __class__.
             if issubclass(type(found), type) and fits(found):  # type: ignore[arg-type]
                 return found  # type: ignore[return-value]
-        self.missing[name] = None
         return None
 
     def _candidates(self, name: str) -> Iterator[object]:

@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from milepost._state.instances import assign, attributes
+from milepost._state.instances import assign, attributes, own_dict
 from milepost._state.nodes import Refusal
 
 # Each kind's built-in type. A subclass comes before its base.
@@ -127,6 +127,21 @@ def put_together(kind: str, cls: Any, parts: Parts) -> Any:
     else:
         base.__init__(value, values)
     return value
+
+
+def mirrored(value: dict[Any, Any]) -> bool | list[str]:
+    """The entries that a dict also has as attributes, or True if it is its own `__dict__`."""
+    if own_dict(value) is value:
+        return True
+    held = entries(value)
+    return [name for name, each in attributes(value).items() if name in held and held[name] is each]
+
+
+def mirror(value: dict[Any, Any], names: bool | list[str]) -> None:
+    if isinstance(names, list):
+        assign(value, {name: dict.__getitem__(value, name) for name in names})
+    else:
+        object.__setattr__(value, "__dict__", value)
 
 
 def entries(value: object) -> dict[Any, Any]:

@@ -2,13 +2,20 @@
 
 import os
 from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path, PosixPath, PurePath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any
+from uuid import UUID
 
 from milepost._state.nodes import Refusal
 from milepost_core.format.tree import Node
 
-KINDS = frozenset({"int", "str", "complex", "bytearray", "path", "date", "datetime", "timedelta"})
+# These come back exactly from their text.
+_SPELLED: dict[str, Any] = {"decimal": Decimal, "uuid": UUID}
+KINDS = frozenset(
+    {"int", "str", "complex", "bytearray", "path", "date", "datetime", "timedelta", "fraction", *_SPELLED}
+)
 _PATHS = (PosixPath, WindowsPath, PurePosixPath, PureWindowsPath)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -40,6 +47,10 @@ def to_leaf(value: Any) -> Node | None:
         return Node("path", {"name": name, "windows": windows, "pure": pure})
     if cls is date:
         return Node("date", value.isoformat())
+    if cls in (Decimal, UUID):
+        return Node(cls.__name__.lower(), str(value))
+    if cls is Fraction:
+        return Node("fraction", [hex(value.numerator), hex(value.denominator)])
     if cls is timedelta:
         return Node("timedelta", [value.days, value.seconds, value.microseconds])
     if cls is datetime:
@@ -62,6 +73,10 @@ def from_leaf(node: Node) -> Any:
             return _path(name if isinstance(name, str) else _decode(name), windows, pure)
         case "date", str(text):
             return date.fromisoformat(text)
+        case "decimal" | "uuid", str(text):
+            return _SPELLED[node.kind](text)
+        case "fraction", [str(numerator), str(denominator)]:
+            return Fraction(int(numerator, 16), int(denominator, 16))
         case "timedelta", [int(days), int(seconds), int(microseconds)]:
             return timedelta(days, seconds, microseconds)
         case "datetime", {"name": str(text), "fold": int(fold), "zone": zone}:

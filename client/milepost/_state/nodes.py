@@ -9,8 +9,8 @@ from milepost_core.format.tree import BLOB, TENSOR, Item, Node, Path, dotted, pa
 
 BOXED = "boxed"
 MAKE_A_RECORD = (
-    "Make it a Record: give it into_item(settings) and from_item(item, device), "
-    "or put @milepost.record on a dataclass"
+    "Leave it out, store plain values in its place, or make it a Record: "
+    "give it into_item(settings) and from_item(item, device)"
 )
 
 

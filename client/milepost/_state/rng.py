@@ -8,6 +8,7 @@ import numpy as np
 
 from milepost._distributed import ranks
 from milepost._state.backends.torch import tensors as torch_tensors
+from milepost._state.forms.generators import generator_kind, set_state, state_of
 from milepost.errors import DeserializeError, InvalidRequest
 from milepost_core.format.tree import Item, Node
 
@@ -39,7 +40,7 @@ class RngState:
                 state["mps"] = torch.mps.get_rng_state().numpy()
         if ranks.in_group():
             state["rank"], state["world_size"] = ranks.world().place
-        state["extras"] = [{"kind": generator_kind(each), "state": _get(each)} for each in self._extras]
+        state["extras"] = [{"kind": generator_kind(each), "state": state_of(each)} for each in self._extras]
         return state
 
     def gather(self) -> dict[str, Any]:
@@ -77,51 +78,11 @@ class RngState:
         if "torch" in state:
             _set_torch(state["torch"], state.get("cuda", []), state.get("mps"))
         for generator, saved in zip(self._extras, state["extras"], strict=True):
-            _set(generator, saved["state"])
+            set_state(generator, saved["state"])
 
 
 def is_rng_state(item: Item) -> bool:
     return isinstance(item, Node) and all(key in (item.keys or ()) for key in ("python", "numpy", "extras"))
-
-
-def generator_kind(value: object) -> str | None:
-    """Generators of one kind can take each other's state. None for anything else."""
-    if isinstance(value, random.Random):
-        return "python"
-    if isinstance(value, np.random.RandomState):
-        return "numpy.RandomState"
-    if isinstance(value, np.random.Generator):
-        value = value.bit_generator
-    if isinstance(value, np.random.BitGenerator):
-        return f"numpy.{type(value).__name__}"
-    if (torch := torch_tensors.imported()) is not None and isinstance(value, torch.Generator):
-        return f"torch.{value.device.type}"
-    return None
-
-
-def _bits(generator: Any) -> Any:
-    return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
-
-
-def _get(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return _bits(generator).state
-    return generator.get_state().numpy()
-
-
-def _set(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        _bits(generator).state = state
-    else:
-        generator.set_state(torch_tensors.imported().from_numpy(state))
 
 
 def _set_torch(cpu: Any, cuda: list[Any], mps: Any) -> None:

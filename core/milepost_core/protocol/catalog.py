@@ -6,6 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import (
     MAX_BODY_VALUES,
+    MAX_METRICS,
     MAX_TAGS,
     Count,
     Digest,
@@ -221,7 +222,7 @@ class Labels(Request):
     name: Label | None = None
     step: Count | None = None
     tags: Annotated[list[Name], at_most(MAX_TAGS)] = field(default_factory=list)
-    metrics: Annotated[dict[MetricName, Number], at_most(1000)] = field(default_factory=dict)
+    metrics: Annotated[dict[MetricName, Number], at_most(MAX_METRICS)] = field(default_factory=dict)
     metadata: Document = field(default_factory=dict)
     timestamp_secs: Seconds | None = None
 

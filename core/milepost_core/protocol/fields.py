@@ -9,6 +9,7 @@ from milepost_core.protocol.errors import InvalidRequest
 
 MAX_INT = 2**63 - 1
 MAX_TAGS = 100
+MAX_METRICS = 1000
 MAX_BATCH = 1000
 MAX_BODY_VALUES = 1_000_000
 MAX_DOCUMENT_BYTES = 1 << 20
@@ -65,8 +66,8 @@ def at_most(count: int) -> Rule:
     return Rule(lambda items: len(items) <= count, f"at most {count} items", maxItems=count)
 
 
-def _matching(pattern: str, expected: str) -> Rule:
-    return Rule(re.compile(pattern).fullmatch, expected, pattern=f"^{pattern}$")
+def _matching(pattern: str, expected: str, rule: type[Rule] = Rule) -> Rule:
+    return rule(re.compile(pattern).fullmatch, expected, pattern=f"^{pattern}$")
 
 
 def _text(limit: int) -> Rule:
@@ -75,13 +76,22 @@ def _text(limit: int) -> Rule:
     return Rule(printable.fullmatch, expected, minLength=1, maxLength=limit)
 
 
+class _NameRule(Rule):
+    def check(self, value: Any) -> Any:
+        try:
+            return super().check(value)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{error}; {nearest_name(value)!r} would do") from None
+
+
+def nearest_name(text: str) -> str:
+    return re.sub(r"[^\w.,:=+-]+", "-", text[:1024]).lstrip(".,:=+-")[:128].rstrip("-") or "unnamed"
+
+
 # Project, run and tag names appear in URLs and in references such as `project/run@tag:name`.
-Name: TypeAlias = Annotated[
-    str,
-    _matching(
-        r"\w[\w.,:=+-]{0,127}", "up to 128 letters, digits and _ . , : = + -, the first a letter, digit or _"
-    ),
-]
+NAME = r"\w[\w.,:=+-]{0,127}"
+NAME_RULE = "up to 128 letters, digits and _ . , : = + -, the first a letter, digit or _"
+Name: TypeAlias = Annotated[str, _matching(NAME, NAME_RULE, _NameRule)]
 Label: TypeAlias = Annotated[str, _text(1024)]
 MetricName: TypeAlias = Annotated[str, _text(256)]
 Digest: TypeAlias = Annotated[str, _matching("[0-9a-f]{64}", "64 lower-case hex digits")]

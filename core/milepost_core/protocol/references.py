@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from milepost_core.protocol.catalog import Selector
 from milepost_core.protocol.errors import InvalidRequest
-from milepost_core.protocol.fields import Name
+from milepost_core.protocol.fields import NAME, NAME_RULE, brief, nearest_name
 from milepost_core.protocol.wire import parse
 
 
@@ -19,10 +19,16 @@ class Address:
 
     @classmethod
     def parse(cls, text: object) -> "Address":
-        if not isinstance(text, str) or text.count("/") != 1:
-            raise InvalidRequest(f"a run is named 'project/run', not {text!r}")
-        project, run = text.split("/")
-        return cls(parse(Name, project, "the project's name"), parse(Name, run, "the run's name"))
+        if not isinstance(text, str):
+            raise InvalidRequest(f"a run is named 'project/run', not {brief(text)}")
+        project, slash, run = text.strip("/").partition("/")
+        if re.fullmatch(f"{NAME}/{NAME}", text):
+            return cls(project, run)
+        near = f"{nearest_name(project)}/{nearest_name(run)}" if slash else f"default/{nearest_name(project)}"
+        raise InvalidRequest(
+            f"a run is named 'project/run', not {brief(text)}; {near!r} would do. "
+            f"The project's name and the run's name must be {NAME_RULE}"
+        )
 
     def __str__(self) -> str:
         return f"{self.project}/{self.run}"

@@ -18,7 +18,7 @@ from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import MAX_DOCUMENT_BYTES, Rule, brief
 
 _T = TypeVar("_T")
-_MAX_DEPTH = 32
+MAX_DEPTH = 32
 # A document at that depth must still fit into an entry, on a page or in a record.
 _ENVELOPE_DEPTH = 8
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -37,33 +37,47 @@ def number(value: float) -> float | str:
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
-def plain(value: Any, where: str = "value", other: Callable[[Any], str] | None = None, depth: int = 0) -> Any:
-    """A copy of a value made of JSON's types alone. `other` spells objects that have no such form."""
+def plain(
+    value: Any,
+    where: str = "value",
+    other: Callable[[Any], str] | None = None,
+    depth: int = 0,
+    opened: Callable[[Any], Any] | None = None,
+) -> Any:
+    """A copy of a value made of JSON's types alone.
+
+    `opened` may turn an object into a container, and `other` spells the objects that remain.
+    """
     if value is None or type(value) in (str, bool):
         return value
     if isinstance(value, enum.Enum):
-        return plain(value.value, where, other, depth)
+        return plain(value.value, where, other, depth, opened)
     if isinstance(value, int):
         return int(value) if -(2**63) <= value < 2**64 else str(value)
     if isinstance(value, float):
         return number(value)
     if isinstance(value, str | os.PathLike):
         return str(os.fspath(value))
-    if depth > _MAX_DEPTH:
-        raise InvalidRequest(f"{where} is nested more than {_MAX_DEPTH} deep")
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if depth > MAX_DEPTH:
+        raise InvalidRequest(f"{where} is nested more than {MAX_DEPTH} deep")
+    # The type is asked, since a dict with attribute access may answer to any name.
+    if dataclasses.is_dataclass(type(value)):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
         value = vars(value)
-    elif hasattr(value, "tolist") and not isinstance(value, type):
-        return plain(value.tolist(), where, other, depth + 1)
+    elif hasattr(type(value), "tolist"):
+        return plain(value.tolist(), where, other, depth + 1, opened)
+    elif opened:
+        value = opened(value)
     if isinstance(value, Mapping):
-        copy = {str(key): plain(item, f"{where}.{key}", other, depth + 1) for key, item in value.items()}
+        copy = {
+            str(key): plain(item, f"{where}.{key}", other, depth + 1, opened) for key, item in value.items()
+        }
         if len(copy) < len(value):
             raise InvalidRequest(f"{where} has two keys that read the same as text")
         return copy
     if isinstance(value, list | tuple | set | frozenset | MutableSequence) and type(value) is not bytearray:
-        return [plain(item, where, other, depth + 1) for item in value]
+        return [plain(item, where, other, depth + 1, opened) for item in value]
     if other is None:
         raise InvalidRequest(f"{where} is a {type(value).__name__}, which JSON cannot hold")
     return other(value)

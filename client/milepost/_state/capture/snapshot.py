@@ -1,6 +1,7 @@
 """From live objects to an item tree and a table of tensors."""
 
 import random
+from collections.abc import Mapping
 from enum import Enum, Flag
 from typing import Any
 
@@ -11,11 +12,12 @@ from milepost._state.backends import frameworks
 from milepost._state.backends.jax import pytrees
 from milepost._state.backends.torch import loaders
 from milepost._state.capture.table import TensorTable
-from milepost._state.instances import attributes, is_rebuildable, own_dict
+from milepost._state.forms import registry
+from milepost._state.forms.generators import generator_kind
+from milepost._state.instances import attributes, is_rebuildable
 from milepost._state.nodes import Refusal, embed, mark_record, where
 from milepost._state.precision import PrecisionSettings, as_settings
 from milepost._state.record import has_state_dict, is_derived, is_record
-from milepost._state.rng import generator_kind
 from milepost.errors import UnsupportedRecord
 from milepost_core.engine.tensors import Snapshot
 from milepost_core.format.tree import MAX_DEPTH, MAX_INLINE_BYTES, Item, Node, Path
@@ -64,10 +66,20 @@ class _Walk:
                 self._ancestors.remove(id(value))
         except Refusal as refusal:
             raise UnsupportedRecord(f"cannot store {where(path)}: {refusal}") from None
+        except UnsupportedRecord as error:
+            if not hasattr(type(value), "to_dict") or "to_dict()" in str(error):
+                raise
+            raise UnsupportedRecord(f"{error}. Or store to_dict() of {where(path)} in its place") from None
 
     def _convert(self, value: Any, path: Path, inline: bool) -> Item:
         cls = type(value)
-        if (array := frameworks.wrap(value)) is not None:
+        try:
+            array = frameworks.wrap(value)
+        except Refusal:
+            if (formed := registry.open_array(value)) is None:
+                raise
+            return self._formed(cls, formed, path, inline)
+        if array is not None:
             if inline:
                 raise Refusal("a tensor cannot be a key, a set member or a container's attribute")
             return self.table.add_tensor(array)
@@ -101,6 +113,8 @@ class _Walk:
                 item = embed(self.item(plain(value), path, inline=True))
                 detail = {"item": item, **self._identity(value, base, path)}
                 return Node("subclass", detail if isinstance(item, list) else {**detail, "name": str(item)})
+        if formed := registry.open_value(value):
+            return self._formed(cls, formed, path, inline)
         if generator_kind(value) and not isinstance(value, random.SystemRandom):
             raise Refusal("it is a random generator", "Store RngState(generator)")
         raise Refusal(f"only pickle could save a {cls.__module__}.{cls.__qualname__}")
@@ -137,9 +151,19 @@ class _Walk:
     def _pytree(self, cls: type, opened: pytrees.Opened, path: Path, inline: bool) -> Node:
         node = self._container("dict", opened.children, path, inline)
         detail = {"class": classes.remember(cls)}
-        if not opened.is_mapping and self._can_store(opened.static, inline=True):
+        is_implied = (
+            opened.is_mapping and issubclass(cls, Mapping) and opened.static == tuple(opened.children)
+        )
+        if not is_implied and self._can_store(opened.static, inline=True):
             detail["static"] = embed(self.item(opened.static, path, inline=True))
         return node._replace(detail=detail)
+
+    def _formed(self, cls: type, opened: registry.Opened, path: Path, inline: bool) -> Node:
+        children, static = opened.parts
+        node = self._container(containers.kind_of(children) or "", children, path, inline)
+        detail = {"class": classes.remember(cls), "form": opened.form.name}
+        detail["static"] = embed(self.item(static, path, inline=True))
+        return node._replace(detail=(node.detail or {}) | detail)
 
     def _can_store(self, value: object, inline: bool = False) -> bool:
         trial = _Walk(as_settings(None), self._convert_records)
@@ -157,10 +181,15 @@ class _Walk:
         cls = type(value)
         detail: dict[str, Any] = {}
         if cls is not base:
-            if not is_rebuildable(cls, base) or own_dict(value) is value:
+            if not is_rebuildable(cls, base):
                 raise Refusal(f"a {cls.__module__}.{cls.__qualname__} cannot be rebuilt without its own code")
             detail["class"] = classes.remember(cls)
-        if with_attributes and (cls is not base or cls.__dictoffset__) and (found := attributes(value)):
+        found = attributes(value) if with_attributes and (cls is not base or cls.__dictoffset__) else {}
+        if cls is not base and isinstance(value, dict) and (names := containers.mirrored(value)):
+            detail["mirrored"] = names
+            for name in names if isinstance(names, list) else list(found):
+                del found[name]
+        if found:
             detail["attributes"] = embed(self.item(found, path, inline=True))
         return detail
 

@@ -1,14 +1,16 @@
 """Makes one value from its node and from parts that have been made already."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, Flag
 from types import SimpleNamespace
 from typing import Any
 
 from milepost._state import containers
+from milepost._state.backends.jax import pytrees
 from milepost._state.classes import ClassFinder
-from milepost._state.deferred import when_ready
+from milepost._state.deferred import later, when_ready
+from milepost._state.forms.form import Form, Parts
 from milepost._state.instances import assign, can_hold, is_rebuildable
 from milepost._state.nodes import well_formed, where
 from milepost._state.record import fits_fields, is_derived, is_record
@@ -16,9 +18,9 @@ from milepost.errors import DeserializeError
 from milepost_core.format.tree import Node, Path
 
 
-def call_user(what: str, path: Path, function: Callable[..., Any], *arguments: Any) -> Any:
+def call_user(what: str, path: Path, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     try:
-        return function(*arguments)
+        return function(*arguments, **options)
     except Warning:
         raise
     except Exception as error:
@@ -64,9 +66,31 @@ class Builder:
                 value = containers.put_together(kind, cls, containers.Parts(detail, keys, values))
                 if extra and can_hold(cls, list(extra)):
                     assign(value, extra)
+                if cls is not containers.BASES[kind] and kind in containers.DICTS:
+                    containers.mirror(value, detail.get("mirrored", []))
             return value
 
         return when_ready(values, make)
+
+    def of_form(self, form: Form, node: Node, path: Path, children: Any, static: Any, native: bool) -> Any:
+        """It is always deferred, since a form may look at its children's values."""
+        with well_formed(node, path):
+            cls = self.classes.find(node.detail["class"], form.fits) if native else None
+
+        def make(values: list[Any]) -> Any:
+            with well_formed(node, path):
+                parts = Parts(values[0], static)
+                return form.stand_in(parts) if cls is None else form.put_together(cls, parts)
+
+        return later([children], make)
+
+    def pytree_class(self, node: Node) -> type | None:
+        """The class of a node that JAX took apart, if it is at hand and its static data is known."""
+        match node.kind, node.detail:
+            case "dict", {"class": str(name)}:
+                cls = self.classes.peek(name, pytrees.is_custom_class)
+                return cls if cls and ("static" in node.detail or issubclass(cls, Mapping)) else None
+        return None
 
     def _class(
         self, kind: str, detail: dict[str, Any], keys: list[Any], extra: list[str]

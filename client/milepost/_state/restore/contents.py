@@ -1,5 +1,6 @@
 """Looking through a template, at everything that it holds."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from enum import Enum
@@ -10,12 +11,15 @@ from milepost._state import containers, leaves
 from milepost._state.backends import frameworks
 from milepost._state.backends.jax import arrays as jax_arrays
 from milepost._state.backends.jax import pytrees
+from milepost._state.capture.snapshot import snapshot
+from milepost._state.forms import registry
 from milepost._state.instances import attributes
 from milepost._state.nodes import Refusal
 from milepost._state.record import has_state_dict, is_derived, is_record, loads_state_dict
+from milepost.errors import UnsupportedRecord
 
 
-def walk(value: object) -> Iterator[object]:
+def walk(value: object) -> Iterator[Any]:
     """A value and everything in it, keys included."""
     stack, visited = [value], {}
     while stack:
@@ -51,8 +55,17 @@ def shared_jax_parts(template: object) -> dict[int, object]:
     }
 
 
-def is_data(kind: str, template: Any) -> bool:
+def is_same(one: object, other: object) -> bool:
+    """Whether two values are equal or, if they compare by identity, would be stored alike."""
+    with contextlib.suppress(UnsupportedRecord):
+        return bool(one == other or snapshot(one, None).tree == snapshot(other, None).tree)
+    return False
+
+
+def is_data(kind: str, template: Any, stored_count: int) -> bool:
     """Whether a container is a value that may have grown, such as a list of losses, and not a structure."""
+    if kind == "deque" and len(template) != stored_count:
+        return not any(loads_state_dict(type(each)) for each in walk(template))
     if kind in containers.OBJECTS:
         return kind != "dataclass" and not attributes(template)
     if kind in containers.MAPPINGS and not isinstance(template, Counter | defaultdict):
@@ -86,5 +99,8 @@ def _inside(value: object) -> list[Any]:
         return []
     if opened := pytrees.open_custom(value):
         return list(opened.children.values())
+    if containers.kind_of(value) is None:
+        is_object = registry.FORMS["object"].fits(cls := type(value)) and not has_state_dict(cls)
+        return list(attributes(value).values()) if is_object and not is_scalar(value) else []
     entries = containers.entries(value)
     return [*entries, *entries.values()] if isinstance(value, dict) else list(entries.values())

@@ -36,7 +36,7 @@ class Restore:
         convert_records: bool = True,
         resuming: bool = False,
     ) -> None:
-        classes, mismatches = ClassFinder(), Mismatches(strict)
+        classes, mismatches = ClassFinder(), Mismatches(strict, resuming)
         self._targets = Targets(tensors, strict)
         walker = Walker(self._targets, classes, mismatches, device, convert_records, resuming)
         self._result = walker.plan(tree if keys is None else select(tree, keys), into)

@@ -9,9 +9,9 @@ from milepost._state.backends.jax.arrays import JaxArray
 from milepost._state.backends.live import LiveArray, SplitArray
 from milepost._state.backends.torch import tensors as torch_tensors
 from milepost._state.nodes import Refusal
-from milepost._state.restore import torch_state
 from milepost._state.restore.mismatches import Mismatches, describe, same_type, shapes
 from milepost._state.restore.targets import Targets
+from milepost_core.format import dtypes
 from milepost_core.format.tree import TENSOR, Item, Node, Path
 
 # Stands for a value that the template lacks, or that is not to be loaded.
@@ -25,6 +25,7 @@ class TensorPlanner:
         self.parameters: dict[int, Any] = {}
 
     def for_template(self, item: Item, array: LiveArray, path: Path) -> Any:
+        self._mismatches.tensors.wanted += is_weight(array)
         if isinstance(array, JaxArray):
             return self._into_jax(item, array, path)
         return self._in_place(item, array, path)
@@ -58,30 +59,6 @@ class TensorPlanner:
             )
         return self._targets.fresh(node, path, array.device, tie=False)
 
-    def for_module(self, item: Item, module: Any, key: Any, current: Any, path: Path) -> Any:
-        """A parameter or a buffer."""
-        if not isinstance(item, Node) or item.kind != TENSOR:
-            self._mismatches.unusable(path, f"{describe(item)} in the checkpoint, a tensor in the template")
-            return ABSENT
-        stored = self._targets.stored(item, path)
-        if torch_tensors.imported().nn.parameter.is_lazy(current):
-            torch_state.check_cast(stored, current, self._mismatches)
-            return self._targets.fresh(item, path, None, tie=False)
-        try:
-            array = torch_tensors.wrap(current)
-        except Refusal as refusal:
-            self._mismatches.fatal(path, f"cannot load into this tensor: {refusal}")
-            return ABSENT
-        assert array is not None
-        if array.shape != stored.shape and torch_state.resizes_on_load(module, key, current):
-            return self._targets.fresh(item, path, None, tie=False)
-        if not self._mismatches.fits(stored, array):
-            return ABSENT
-        if not array.writable:
-            return self._targets.fresh(item, path, None, tie=False)
-        self._targets.fill(array, stored)
-        return current
-
     def _in_place(self, item: Item, array: LiveArray, path: Path) -> Any:
         if not isinstance(item, Node) or item.kind != TENSOR:
             self._mismatches.unusable(path, f"{describe(item)} in the checkpoint, a tensor in the template")
@@ -89,6 +66,7 @@ class TensorPlanner:
         stored = self._targets.stored(item, path)
         if not self._mismatches.fits(stored, array):
             return array.value
+        self._mismatches.tensors.loaded += is_weight(array)
         if array.writable:
             self._targets.fill(array, stored)
             return array.value
@@ -111,6 +89,11 @@ class TensorPlanner:
         if stored.detail.get("framework") == "jax" and (weak or stored.dtype == array.dtype):
             array.dtype, array.detail = stored.dtype, stored.detail
         return self._in_place(item, array, path)
+
+
+def is_weight(array: LiveArray | None) -> bool:
+    """Counts and random keys fit any model, and so say nothing of whether a checkpoint is the right one."""
+    return array is not None and bool(array.shape) and dtypes.is_float(array.dtype)
 
 
 def as_array(value: object) -> LiveArray | None:

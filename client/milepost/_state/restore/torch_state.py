@@ -2,7 +2,6 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Mapping
 from typing import Any
 
 from milepost._state import casts
@@ -22,6 +21,11 @@ _SPANNING = {
 }
 
 
+def is_module(value: object) -> bool:
+    torch = torch_tensors.imported()
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
 def is_module_state(value: object) -> bool:
     return isinstance(value, OrderedDict) and hasattr(value, "_metadata")
 
@@ -32,40 +36,6 @@ def is_optimizer_state(value: object) -> bool:
 
 def is_extra_state(key: Any) -> bool:
     return isinstance(key, str) and key.rpartition(".")[2] == "_extra_state"
-
-
-def match_keys(wanted: list[Any], stored: list[Any]) -> dict[Any, Any]:
-    """The stored key for each of a module's keys, whichever of the two went through torch.compile."""
-    same = set(wanted) & set(stored)
-    rest = {_uncompiled(key): key for key in stored if key not in same}
-    matches = {key: key for key in same}
-    for key in wanted:
-        if key not in same and _uncompiled(key) in rest:
-            matches[key] = rest.pop(_uncompiled(key))
-    return matches
-
-
-def module_versions(current: Mapping[Any, Any], stored: Any) -> OrderedDict[Any, Any]:
-    """The stored `_metadata` under the module's own names. It tells submodules which layout they get."""
-    saved = {_uncompiled(name): entry for name, entry in stored.items()} if isinstance(stored, dict) else {}
-    versions = OrderedDict()
-    for name, own in (getattr(current, "_metadata", None) or {}).items():
-        entry = saved.get(_uncompiled(name))
-        # An earlier load with assign=True leaves this behind, and it would replace the parameters.
-        versions[name] = {**(entry if isinstance(entry, dict) else own), "assign_to_params_buffers": False}
-    return versions
-
-
-def resizes_on_load(module: Any, key: Any, tensor: Any) -> bool:
-    """Whether the owner of a buffer gives it the stored shape, as quantization observers do."""
-    try:
-        owner = type(module.get_submodule(str(key).rpartition(".")[0]))
-    except AttributeError:
-        return False
-    loader = owner._load_from_state_dict
-    if loader is torch_tensors.imported().nn.Module._load_from_state_dict:
-        return False
-    return bool(tensor.numel() == 0 or loader.__module__.startswith("torch.ao.quantization."))
 
 
 def check_cast(stored: Stored, tensor: Any, mismatches: Mismatches) -> None:
@@ -149,7 +119,3 @@ def _entries(item: Item) -> dict[Any, Item]:
     if not isinstance(item, Node):
         return {}
     return {key: value for key, value in children(item) if not isinstance(key, Node)}
-
-
-def _uncompiled(key: Any) -> Any:
-    return ".".join(part for part in key.split(".") if part != "_orig_mod") if isinstance(key, str) else key

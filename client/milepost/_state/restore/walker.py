@@ -4,7 +4,6 @@ It changes nothing. Tensors are made without their contents, and all else that n
 """
 
 import logging
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,15 +15,19 @@ from milepost._state.backends.torch import loaders
 from milepost._state.backends.torch import tensors as torch_tensors
 from milepost._state.classes import ClassFinder
 from milepost._state.deferred import Deferred, later, resolve
+from milepost._state.forms import registry
+from milepost._state.forms.form import Parts
+from milepost._state.forms.tensors import TensorForm
 from milepost._state.nodes import BOXED, Refusal, malformed, unembed, unmark_record, well_formed, where
 from milepost._state.record import has_state_dict, is_derived, is_record, loads_state_dict
-from milepost._state.restore import torch_state
+from milepost._state.restore import module_keys, torch_state
 from milepost._state.restore.build import Builder, call_user
-from milepost._state.restore.contents import is_data, is_scalar, shared_jax_parts, walk
+from milepost._state.restore.contents import is_data, is_same, is_scalar, shared_jax_parts, walk
 from milepost._state.restore.mismatches import Mismatches, describe
+from milepost._state.restore.modules import ModuleLoad, tied_keys
 from milepost._state.restore.refilling import refill, update
 from milepost._state.restore.targets import Targets
-from milepost._state.restore.tensors import ABSENT, TensorPlanner, as_array
+from milepost._state.restore.tensors import ABSENT, TensorPlanner, as_array, is_weight
 from milepost._state.rng import RngState
 from milepost.errors import DeserializeError
 from milepost_core.format.selection import Omitted, is_partial
@@ -77,6 +80,8 @@ class Walker:
         try:
             array = frameworks.wrap_template(template)
         except Refusal as refusal:
+            if formed := registry.open_array(template):
+                return self._into_formed(item, formed, template, path)
             self._mismatches.fatal(path, f"cannot load into this tensor: {refusal}")
             return template
         if array is not None:
@@ -94,15 +99,26 @@ class Walker:
         if not has_state_dict(cls) and (opened := pytrees.open_custom(template)):
             return self._into_pytree(item, opened, template, path)
         kind = containers.kind_of(template)
-        if (has_state_dict(cls) and not is_derived(cls)) or (kind is None and not is_scalar(template)):
+        is_other = kind is None and not is_scalar(template)
+        if is_other and not has_state_dict(cls) and (formed := registry.open_value(template)):
+            return self._into_formed(item, formed, template, path)
+        if is_other or (has_state_dict(cls) and not is_derived(cls)):
             self._mismatches.fatal(
                 path, f"cannot load into a {cls.__name__}: it is no Record and has no load_state_dict"
             )
             return template
-        if kind is not None and (not is_data(kind, template) or (template and is_partial(item))):
+        if kind is not None and (form := registry.form_of(item)) and form.is_structure:
+            item = registry.bare(item)
+        count = len(item.values or ()) if isinstance(item, Node) else 0
+        if kind is not None and (not is_data(kind, template, count) or (template and is_partial(item))):
             return self._into_container(item, kind, template, path)
+        if kind == "deque" and template.maxlen is not None and count > template.maxlen:
+            self._mismatches.unusable(
+                path, f"{count} items in the checkpoint, room for {template.maxlen} in the deque"
+            )
+            return template
         value = self._new(item, path, self._top)
-        if kind is None or id(template) in self._borrowed:
+        if (kind is None and cls is not bytearray) or id(template) in self._borrowed:
             return value
         return later([value], lambda parts: refill(template, parts[0]))
 
@@ -118,16 +134,16 @@ class Walker:
         if not isinstance(item, Node) or item.kind not in containers.DICTS or item.keys is None:
             self._mismatches.unusable(path, f"{describe(item)} in the checkpoint, a {name} in the template")
             return template
-        if type(item.detail) is dict and "static" in item.detail:
+        if type(item.detail) is dict and "static" in item.detail and not opened.is_mapping:
             self._offer_classes(opened.static)
-            if (static := self._inline(unembed(item.detail["static"]), path, self._top)) != opened.static:
+            if not is_same(static := self._static(item, "static", path, self._top), opened.static):
                 self._mismatches.if_strict(
                     path, f"static data {static!r} in the checkpoint, {opened.static!r} in the template"
                 )
         if self._resuming or not opened.is_mapping:
             for key, (at, _) in self._entries(item, path, self._top).items():
                 if key not in opened.children:
-                    self._mismatches.if_strict(at, f"in the checkpoint, but not in the {name}")
+                    self._mismatches.unused(at, f"the {name}")
         # The node may hand out its own dicts, as a FrozenDict does.
         self._borrowed |= {id(each): each for each in walk(opened.children)}
 
@@ -146,6 +162,7 @@ class Walker:
             or (item.keys is not None) != by_name
         ):
             wanted = type(template).__name__
+            self._count_as_wanted(template)
             self._mismatches.unusable(path, f"{describe(item)} in the checkpoint, a {wanted} in the template")
             return template
         stored, current = self._entries(item, path, self._top), containers.entries(template)
@@ -156,15 +173,15 @@ class Walker:
         # A dataclass's other attributes, such as cached properties, may come and go.
         required = containers.dataclass_fields(type(template)) if kind == "dataclass" else None
         left_out = item.detail.get("left_out", ()) if type(item.detail) is dict else ()
-        keys, parts = [], []
+        keys, parts, tied = [], [], tied_keys(current, stored)
         for key, value in current.items():
             if key in stored:
                 at, child = stored[key]
                 keys.append(key)
                 parts.append(self._into(child, value, at))
-            elif (required is None or key in required) and key not in left_out:
-                label = key if leaves.is_primitive(key) else repr(key)
-                self._mismatches.if_strict((*path, label), "missing from the checkpoint")
+            elif (required is None or key in required) and key not in left_out and key not in tied:
+                self._mismatches.missing((*path, key if leaves.is_primitive(key) else repr(key)))
+                self._count_as_wanted(value)
         if self._resuming and isinstance(template, dict):
             if torch_state.is_optimizer_state(template):
                 _log.warning(
@@ -181,6 +198,13 @@ class Walker:
             lambda values: update(kind, template, current, dict(zip(keys, values, strict=True)), borrowed),
         )
 
+    def _count_as_wanted(self, template: Any) -> None:
+        """For a part of the template that is left as it is."""
+        for each in walk(template):
+            self._mismatches.tensors.wanted += is_weight(as_array(each))
+            if torch_state.is_module(each):
+                self._mismatches.weights.wanted += len(list(each.parameters()))
+
     def _into_stateful(self, item: Item, owner: Any, path: Path) -> Any:
         if isinstance(owner, RngState):
             if is_partial(item):
@@ -196,11 +220,12 @@ class Walker:
         self._offer_classes(current)
         if isinstance(current, Mapping):
             if not (isinstance(item, Node) and item.keys is not None):
+                self._count_as_wanted(owner)
                 self._mismatches.unusable(
                     path, f"{describe(item)} in the checkpoint, a {name} in the template"
                 )
                 return owner
-            if torch is not None and isinstance(owner, torch.nn.Module):
+            if torch_state.is_module(owner):
                 return self._into_module(item, owner, current, path)
         if torch is not None and isinstance(owner, torch.optim.Optimizer):
             owners = torch_state.check_optimizer(owner, item, path, self._targets, self._mismatches)
@@ -210,33 +235,44 @@ class Walker:
         return _load(owner, self._new(item, path, _STATE, current), path)
 
     def _into_module(self, node: Node, module: Any, current: Mapping[Any, Any], path: Path) -> Deferred:
-        stored = self._entries(node, path, _STATE)
-        matches = torch_state.match_keys(list(current), list(stored))
-        loaded = {}
-        for key, value in current.items():
-            if key not in matches:
-                self._mismatches.if_strict((*path, str(key)), "missing from the checkpoint")
-                continue
-            at, item = stored.pop(matches[key])
-            if isinstance(item, Omitted):
-                continue
-            if not isinstance(value, torch_tensors.imported().Tensor) or torch_state.is_extra_state(key):
-                # Extra state is the module's own business: its shapes may change from save to save.
-                loaded[key] = self._new(item, at, _STATE, value if is_partial(item) else ABSENT)
-            elif (tensor := self._tensors.for_module(item, module, key, value, at)) is not ABSENT:
-                loaded[key] = tensor
-        for at, item in stored.values():
-            if not isinstance(item, Omitted):
-                self._mismatches.if_strict(at, "in the checkpoint, but not in the module")
-        versions = torch_state.module_versions(current, self._attributes(node, path, _STATE).get("_metadata"))
+        def new(item: Item, at: Path, own: Any) -> Any:
+            return self._new(item, at, _STATE, own)
 
-        def make(values: list[Any]) -> Any:
-            state: Any = OrderedDict(zip(loaded, values, strict=True))
-            state._metadata = versions
-            return state
+        stored, versions = (
+            self._entries(node, path, _STATE),
+            self._attributes(node, path, _STATE).get("_metadata"),
+        )
+        return ModuleLoad(
+            module, current, stored, versions, path, self._targets, self._mismatches, new
+        ).plan()
 
-        options = {} if len(loaded) == len(current) else {"strict": False}
-        return _load(module, later(list(loaded.values()), make), path, **options)
+    def _into_formed(self, item: Item, opened: registry.Opened, template: Any, path: Path) -> Any:
+        form, (children, static) = opened
+        problem: str | None = (
+            f"{describe(item)} in the checkpoint, a {type(template).__name__} in the template"
+        )
+        is_alike = isinstance(item, Node) and registry.form_of(item) is form
+        if isinstance(item, Node) and is_alike:
+            static = self._static(item, "static", path, self._top)
+            with well_formed(item, path):
+                problem = form.misfit(template, static)
+                children = children if problem else form.children_like(template, static, children)
+        if (
+            form.is_structure
+            and isinstance(item, Node)
+            and item.values is not None
+            and not (is_alike and problem)
+        ):
+            loaded = self._into(registry.bare(item), children, path)
+        elif not problem and not is_partial(item):
+            loaded = self._new(registry.bare(item), path, _Scope(torch_tensors.device_of(template)))
+        else:
+            self._mismatches.unusable(path, problem or "keys select only part of it")
+            return template
+        what = f"restoring a {type(template).__name__}"
+        return later(
+            [loaded], lambda done: call_user(what, path, form.refill, template, Parts(done[0], static))
+        )
 
     # Elsewhere a new value is made. Within an object's state, it is checked against the `current` one.
 
@@ -268,9 +304,35 @@ class Walker:
         if node.kind == BLOB:
             return self._targets.blob(node, path)
         if node.kind in containers.BASES:
-            return self._new_container(node, path, scope, current)
+            return self._new_composite(node, path, scope, current)
         with well_formed(node, path):
             return self._new_leaf(node, path, scope)
+
+    def _new_composite(self, node: Node, path: Path, scope: _Scope, current: Any) -> Any:
+        """A container, or a value that was stored as one. Part of such a value loads as its container."""
+        if form := registry.form_of(node):
+            children = self._new(registry.bare(node), path, scope)
+            if is_partial(node):
+                return children
+            native = not isinstance(form, TensorForm) or self._targets.is_native("torch", scope.device)
+            static = self._static(node, "static", path, scope)
+            return self._builder.of_form(form, node, path, children, static, native)
+        if type(node.detail) is dict and "form" in node.detail:
+            raise DeserializeError(f"unknown form of value at {where(path)}; a newer Milepost may know it")
+        if (cls := self._builder.pytree_class(node)) is None or is_partial(node):
+            return self._new_container(node, path, scope, current)
+        children = self._new_container(node._replace(detail=None), path, scope, current)
+        has_static = "static" in node.detail
+        static = (
+            self._static(node, "static", path, scope)
+            if has_static
+            else tuple(self._entries(node, path, scope))
+        )
+        what = f"rebuilding a {cls.__name__} without a template"
+
+        return later(
+            [children], lambda parts: call_user(what, path, pytrees.close_node, cls, static, parts[0])
+        )
 
     def _new_container(self, node: Node, path: Path, scope: _Scope, current: Any) -> Any:
         is_mapping = node.kind in containers.MAPPINGS
@@ -283,9 +345,9 @@ class Walker:
         if scope.in_state:
             inside = dict(current) if isinstance(current, Mapping) else containers.entries(current)
             if isinstance(current, Mapping) and is_mapping and not scope.in_place:
-                for key in inside.keys() - torch_state.match_keys(list(inside), list(entries)).keys():
+                for key in inside.keys() - module_keys.match(list(inside), list(entries)).keys():
                     if as_array(inside[key]) is not None:
-                        self._mismatches.if_strict((*path, str(key)), "missing from the checkpoint")
+                        self._mismatches.missing((*path, str(key)))
             if torch_state.is_module_state(current) or torch_state.is_optimizer_state(current):
                 scope = scope._replace(in_place=True)
         elif node.kind in containers.DICTS:
@@ -329,6 +391,9 @@ class Walker:
             found[key] = ((*path, label), item)
         return found
 
+    def _static(self, node: Node, name: str, path: Path, scope: _Scope) -> Any:
+        return self._inline(unembed(node.detail.get(name)), path, scope)
+
     def _attributes(self, node: Node, path: Path, scope: _Scope) -> dict[str, Any]:
         if type(node.detail) is not dict or "attributes" not in node.detail:
             return {}
@@ -363,10 +428,10 @@ def _from_item(cls: Any, value: Any, path: Path, device: Any) -> Deferred:
     return later([value], lambda parts: call_user(what, path, cls.from_item, parts[0], device))
 
 
-def _load(owner: Any, state: Any, path: Path, **options: bool) -> Deferred:
+def _load(owner: Any, state: Any, path: Path) -> Deferred:
     def load(parts: list[Any]) -> Any:
         what = f"{type(owner).__name__}.load_state_dict"
-        call_user(what, path, lambda: loaders.load(owner, parts[0], **options))
+        call_user(what, path, loaders.load, owner, parts[0])
         return owner
 
     return later([state], load)

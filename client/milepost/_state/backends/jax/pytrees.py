@@ -41,6 +41,36 @@ def open_custom(value: object) -> Opened | None:
     return open_node(value) if containers.kind_of(value) is None else None
 
 
+def is_custom_class(cls: type) -> bool:
+    """Whether it is registered with JAX, and is no ordinary container."""
+    if (
+        jax_arrays.imported() is None
+        or issubclass(cls, dict | list | tuple)
+        or containers.dataclass_fields(cls)
+    ):
+        return False
+    try:
+        return bool(_structure(cls, None, 0))
+    except (RuntimeError, TypeError, ValueError):
+        return False
+
+
+def close_node(cls: type, static: Any, children: dict[Any, Any]) -> Any:
+    """The inverse of `open_node`, through the function that the class gave JAX for that."""
+    value = _structure(cls, static, len(children)).unflatten(children.values())
+    if (opened := open_node(value)) is None or list(opened.children) != list(children):
+        raise ValueError("it does not have the stored children")
+    return value
+
+
+def _structure(cls: type, static: Any, count: int) -> Any:
+    trees = jax_arrays.imported().tree_util
+    # The second name is that of JAX 0.6.
+    make = getattr(trees.PyTreeDef, "from_node_data_and_children", None)
+    make = make or trees.PyTreeDef.make_from_node_data_and_children
+    return make(trees.default_registry, (cls, static), [trees.tree_structure(0)] * count)
+
+
 def static_fields(value: object) -> list[str]:
     """The attributes of a dataclass that JAX says are not its data."""
     opened = open_node(value)

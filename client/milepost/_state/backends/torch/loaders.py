@@ -20,9 +20,9 @@ def state_of(owner: Any) -> Any:
     return state
 
 
-def load(owner: Any, state: Any, **options: bool) -> None:
+def load(owner: Any, state: Any) -> None:
     if not _is_stateful_loader(owner):
-        owner.load_state_dict(state, **options)
+        owner.load_state_dict(state)
         return
     generator = state.pop(_GENERATOR, None)
     owner.load_state_dict(state)

@@ -216,6 +216,12 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, getattr(module, "DTensor", ()))
 
 
+def device_of(value: object) -> Any:
+    """None for anything but a tensor."""
+    torch = imported()
+    return value.device if torch is not None and isinstance(value, torch.Tensor) else None
+
+
 def from_shards(shape: tuple[int, ...], shards: Sequence[tuple[tuple[int, ...], Any]]) -> SplitArray:
     """Stands, in a record or a template, for a tensor of which these are some shards. They may be empty."""
     arrays = [(offset, _wrap_plain(shard)) for offset, shard in shards]
@@ -280,20 +286,16 @@ def _wrap_plain(value: torch.Tensor) -> LiveArray:
 
 
 def _check_plain(value: torch.Tensor) -> None:
+    """Most of what this refuses has a form of its own, and is stored as its parts."""
     torch, name = imported(), type(value).__name__
-    or_record = "or make the object that holds it a Record"
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         if name == "ShardedTensor":
             raise Refusal("it is a ShardedTensor", "Use the StorageWriter of milepost.integrations.dcp")
         if torch.nn.parameter.is_lazy(value):
             raise Refusal("a lazy module's tensor has no values yet", "Run one forward pass first")
-        raise Refusal(f"the tensor subclass {name} would be lost", f"Store a plain tensor, {or_record}")
-    if value.is_nested:
-        raise Refusal("it is a nested tensor", f"Store the list from unbind(), {or_record}")
-    if value.layout is not torch.strided:
-        raise Refusal(f"its layout is {value.layout}", f"Store it with to_dense(), {or_record}")
-    if value.is_quantized:
-        raise Refusal("it is a quantized tensor", f"Store int_repr() and its scales, {or_record}")
+        raise Refusal(f"the tensor subclass {name} would be lost", "Store a plain tensor")
+    if value.is_nested or value.is_quantized or value.layout is not torch.strided:
+        raise Refusal("it is not a dense tensor", "Store to_dense() or dequantize() of it")
     if value.is_meta:
         raise Refusal("a meta tensor has no memory", "Give it some first, as to_empty() does")
 
