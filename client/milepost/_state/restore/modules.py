@@ -12,35 +12,29 @@ from milepost._state.nodes import Refusal
 from milepost._state.restore import module_keys, torch_state
 from milepost._state.restore.build import call_user
 from milepost._state.restore.mismatches import Mismatches, describe, shapes, warn_of
-from milepost._state.restore.targets import Targets
 from milepost._state.restore.tensors import ABSENT, as_array
+from milepost._state.restore.values import STATE, Values
 from milepost.errors import DeserializeError
 from milepost_core.format.selection import Omitted, is_partial
 from milepost_core.format.tree import TENSOR, Item, Node, Path
 
-# Plans a new value for a module's state, given the one that it has now or ABSENT.
-NewValue: TypeAlias = Callable[[Item, Path, Any], Any]
 # torch's own rules for these neither rename nor resize.
 _STOCK = ("torch.nn.modules.", "torch.distributed.")
 _COUNT = "num_batches_tracked"
+# A state to give to the module, its `_metadata`, and whether it is whole.
+_Try: TypeAlias = tuple[dict[Any, Any], Any, bool]
 
 
 class ModuleLoad:
-    """`stored` has the checkpoint's entries for the module, and `versions` their `_metadata`."""
+    """`current` is the module's state now, and `node` the stored one."""
 
     def __init__(
-        self,
-        module: Any,
-        current: Mapping[Any, Any],
-        stored: dict[Any, tuple[Path, Item]],
-        versions: Any,
-        path: Path,
-        targets: Targets,
-        mismatches: Mismatches,
-        new: NewValue,
+        self, module: Any, current: Mapping[Any, Any], node: Node, path: Path, values: Values
     ) -> None:
-        self._module, self._current, self._stored, self._versions = module, current, stored, versions
-        self._path, self._targets, self._mismatches, self._new = path, targets, mismatches, new
+        self._module, self._current, self._path, self._values = module, current, path, values
+        self._targets, self._mismatches = values.targets, values.mismatches
+        self._stored = stored = values.entries(node, path, STATE)
+        self._versions = values.attributes(node, path, STATE).get("_metadata")
         self._matches = module_keys.match(list(current), list(stored))
         # The keys of stored tensors whose shapes the module may or may not take.
         self._doubtful: dict[Any, str] = {}
@@ -78,7 +72,7 @@ class ModuleLoad:
             state |= kept | {key: state[twin] for key, twin in tied.items() if twin in state}
             state = {key: state[key] for key in current if key in state}
             versions = module_keys.versions(current, self._versions)
-            tries = [(state, versions, len(state) == len(current))]
+            tries: list[_Try] = [(state, versions, len(state) == len(current))]
             if self._doubtful and not self._mismatches.strict:
                 tries.append(
                     ({k: each for k, each in state.items() if k not in self._doubtful}, versions, False)
@@ -100,18 +94,18 @@ class ModuleLoad:
             return self._new(item, path, current if is_partial(item) else ABSENT)
         if not isinstance(item, Node) or item.kind != TENSOR:
             if registry.form_of(item) or self._has_rules_for([key]):
-                return self._new(item, path, ABSENT)
+                return self._new(item, path)
             self._mismatches.unusable(path, f"{describe(item)} in the checkpoint, a tensor in the template")
             return ABSENT
         stored = self._targets.stored(item, path)
         if torch.nn.parameter.is_lazy(current):
             torch_state.check_cast(stored, current, self._mismatches)
-            return self._new(item, path, ABSENT)
+            return self._new(item, path)
         try:
             array = torch_tensors.wrap(current)
         except Refusal as refusal:
             if registry.open_array(current):
-                return self._new(item, path, ABSENT)  # only torch knows how to copy into such a tensor
+                return self._new(item, path)  # only torch knows how to copy into such a tensor
             self._mismatches.fatal(path, f"cannot load into this tensor: {refusal}")
             return ABSENT
         assert array is not None
@@ -121,13 +115,16 @@ class ModuleLoad:
             and self._has_rules_for([key])
         ):
             self._doubtful[key] = f"{key!r}: {shapes(stored, array.shape)}"
-            return self._new(item, path, ABSENT)
+            return self._new(item, path)
         if not self._mismatches.fits(stored, array):
             return ABSENT
         if not array.writable:
-            return self._new(item, path, ABSENT)
+            return self._new(item, path)
         self._targets.fill(array, stored)
         return current
+
+    def _new(self, item: Item, path: Path, current: Any = ABSENT) -> Any:
+        return self._values.new(item, path, STATE, current)
 
     def _plan_as_stored(self, tied: dict[Any, Any]) -> Deferred:
         """The module gets new tensors: it may move them between keys, which its own would not survive."""
@@ -137,7 +134,7 @@ class ModuleLoad:
             if not isinstance(item, Omitted):
                 is_sharded = torch_tensors.is_sharded(self._current.get(own_keys.get(name)))
                 loaded[name] = (
-                    self._plan_entry(own_keys[name], item, at) if is_sharded else self._new(item, at, ABSENT)
+                    self._plan_entry(own_keys[name], item, at) if is_sharded else self._new(item, at)
                 )
         strict = self._mismatches.strict and len(loaded) == len(self._stored)
         self._mismatches.undecided += 1
@@ -167,10 +164,8 @@ class ModuleLoad:
         own = {key: getattr(as_array(each), "shape", None) for key, each in self._current.items()}
         return {k: each for k, each in state.items() if own.get(k) in (None, getattr(each, "shape", None))}
 
-    def _load_first(
-        self, tries: list[tuple[dict[Any, Any], Any, bool]], before: Callable[[], None] = lambda: None
-    ) -> dict[Any, Any]:
-        """The first of these states that the module takes, each with its versions and whether it is whole."""
+    def _load_first(self, tries: list[_Try], before: Callable[[], None] = lambda: None) -> dict[Any, Any]:
+        """Returns the first of these states that the module takes."""
         load, errors = self._module.load_state_dict, []
         for entries, versions, strict in tries:
             state: Any = OrderedDict(entries)

@@ -57,10 +57,16 @@ def is_custom_class(cls: type) -> bool:
 
 def close_node(cls: type, static: Any, children: dict[Any, Any]) -> Any:
     """The inverse of `open_node`, through the function that the class gave JAX for that."""
-    value = _structure(cls, static, len(children)).unflatten(children.values())
-    if (opened := open_node(value)) is None or list(opened.children) != list(children):
-        raise ValueError("it does not have the stored children")
-    return value
+    return _structure(cls, static, len(children)).unflatten(children.values())
+
+
+def can_close(cls: type, static: Any, keys: tuple[Any, ...]) -> bool:
+    """Whether this static data gives a node with these children. JAX asks of a class that it take any."""
+    try:
+        opened = open_node(close_node(cls, static, dict.fromkeys(keys, 0)))
+    except Exception:
+        return False
+    return opened is not None and tuple(opened.children) == keys
 
 
 def _structure(cls: type, static: Any, count: int) -> Any:
