@@ -16,4 +16,6 @@ if __name__ == "__main__":
         torch.testing.assert_close(
             model.state_dict(), recorder.load("last.ckpt")["state_dict"], rtol=0, atol=0
         )
+        best = job.Net.load_from_checkpoint(saver.best_model_path).state_dict()
+        torch.testing.assert_close(best, recorder.load(best=("score", "min"))["state_dict"], rtol=0, atol=0)
         recorder.record({"after": "fit"}, "the parent's")

@@ -101,6 +101,8 @@ def test_without_a_trainer_it_counts_steps_and_only_rank_zero_logs(job, open_run
         logger.log_hyperparams({"a": 9})
     assert run.metrics() == {"loss": dict.fromkeys([0, 1, 7, 8], 0.5), "hp": {9: 1, 20: 2}}
     assert run.info().config == {"a": 1, "b": {"c": 2}}
+    logger.log_hyperparams({"a": 2, "table": torch.zeros(1_000_000)})
+    assert (run.info().config["a"], run.info().config["table"][:10]) == (2, "tensor([0.")
 
 
 def test_one_logger_class_and_one_plugin_class_serve_both_packages(job, open_run):

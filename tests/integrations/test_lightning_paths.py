@@ -63,6 +63,12 @@ def test_a_new_trainer_finds_the_best_and_the_last_and_starts_an_attempt_only_to
     assert (len(model.losses), run.info().attempt) == (3, 2)
 
 
+def test_a_best_path_from_an_earlier_folder_means_the_same_to_a_new_plugin(job, open_run):
+    job.fit(job.trainer(run := open_run(), job.top_two("a"), max_epochs=2))
+    job.fit(job.trainer(run, saver := job.top_two("b"), max_epochs=3))
+    assert job.MilepostCheckpointIO(run).load_checkpoint(saver.best_model_path)["global_step"] == 6
+
+
 @pytest.mark.filterwarnings("ignore:You.re resuming from a checkpoint that ended before the epoch")
 @pytest.mark.filterwarnings("ignore:.*was called without a model")
 def test_it_resumes_unasked_where_lightning_would(job, open_run, monkeypatch):
@@ -148,8 +154,7 @@ def test_a_module_that_the_first_release_stored_as_its_state_still_resumes_but_b
 def test_a_stored_module_cannot_bring_a_method_or_a_hook(job, recorder, attribute):
     modules = importlib.import_module("milepost.integrations.lightning.modules")
     recorder.record(modules.StoredModule(torch.nn.Identity, {attribute: dict}))
-    with pytest.raises(DeserializeError, match="no module that can be made"):
-        recorder.load()
+    assert recorder.load().startswith(modules.LOST)
 
 
 @pytest.mark.filterwarnings("ignore:Checkpoint directory .* is not empty")

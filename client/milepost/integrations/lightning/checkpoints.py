@@ -1,6 +1,6 @@
 """The plugin through which Lightning saves, loads and removes checkpoints."""
 
-import contextlib
+import json
 import os
 import sys
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from typing import Any
 
 from milepost._integration import RunHandle
 from milepost.entry import CheckpointEntry, reference
-from milepost.errors import CheckpointNotFound, InvalidRequest, ServiceUnavailable
+from milepost.errors import CheckpointNotFound, InvalidRequest
 from milepost.integrations.lightning import hyperparameters, reading
 from milepost.integrations.lightning.packages import CheckpointIO, TorchCheckpointIO
 from milepost.integrations.lightning.paths import Paths
@@ -85,6 +85,10 @@ class MilepostCheckpointIO(CheckpointIO):
             raise InvalidRequest("MilepostCheckpointIO takes no storage_options")
         if is_scratch(path):
             TorchCheckpointIO().save_checkpoint(checkpoint, path)
+            if note := _note_beside(path):
+                note.write_text(
+                    json.dumps({"moves": self.state.paths.moves, "taken": [*self.state.paths.taken]})
+                )
             return
         description = self.state.describe(checkpoint, path)
         save = self.state.handle.recorder.record_async(
@@ -117,15 +121,20 @@ class MilepostCheckpointIO(CheckpointIO):
         if is_scratch(path):
             TorchCheckpointIO().remove_checkpoint(path)
             self.state.handle.rejoin()  # this is the first that a parent hears when its ranks have ended
-            if os.path.basename(path) == _HANDOVER:
-                with contextlib.suppress(ServiceUnavailable):
-                    self.state.paths.survey(briefly=True)
+            if (note := _note_beside(path)) and note.exists():
+                self.state.paths.adopt(**json.loads(note.read_text()))
+                note.unlink()
         else:
             self.state.paths.remove(os.path.abspath(path))
 
     def teardown(self) -> None:
         if sys.exception() is None:  # or else this would hide the error; ending the run waits then
             self.state.settle()
+
+
+def _note_beside(path: str | Path) -> Path | None:
+    """Where spawned ranks tell their parent what its `best_model_path` means."""
+    return Path(path).with_suffix(".json") if os.path.basename(path) == _HANDOVER else None
 
 
 def is_scratch(path: str | Path) -> bool:

@@ -15,12 +15,11 @@ import torch
 from milepost._integration import is_storable
 from milepost.entry import reference
 from milepost.errors import DeserializeError
-from milepost.integrations.lightning.modules import StoredModule, attributes_of
+from milepost.integrations.lightning.modules import LOST, StoredModule, attributes_of
 from milepost.integrations.lightning.paths import details
 from milepost_core.protocol.catalog import Entry
 
 _KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
-_LOST = "<not stored: "
 _REPR = re.compile(r"<.* at 0x[0-9a-f]+>|<built-in function |^functools\.partial\(")
 _SHOWN_CHARACTERS = 200
 # The only functions that a checkpoint may name: they compute on tensors, and do nothing else.
@@ -101,7 +100,7 @@ def _or_text(key: str, name: str, value: Any, warned: set[str]) -> Any:
             f"save_hyperparameters(ignore=[{name!r}]) silences this",
             stacklevel=2,
         )
-    return f"{_LOST}{shown}>"
+    return f"{LOST}{shown}>"
 
 
 def _store(value: Any, ancestors: tuple[int, ...]) -> Any:
@@ -128,7 +127,7 @@ def _restore(value: Any) -> Any:
 
 
 def _is_marked(value: Any) -> bool:
-    return type(value) is str and value.startswith(_LOST)
+    return type(value) is str and value.startswith(LOST)
 
 
 def _looks_lost(value: Any) -> bool:

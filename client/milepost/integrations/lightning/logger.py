@@ -7,15 +7,18 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from milepost.errors import InvalidRequest
 from milepost.integrations._arguments import numbers
 from milepost.integrations.lightning.packages import Logger, Trainer, rank_zero_only
 from milepost.integrations.lightning.runs import handle_of
 from milepost.integrations.lightning.weights import is_fitting, step_of
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
+from milepost_core.protocol import wire
 
 # An outage must not hold up the end of `fit`. What is unsent by then is sent later, or spooled.
 _FLUSH_SECS = 5
+_VALUE_CHARACTERS = 4096
 # True during a call whose step is Lightning's count of batches, and not one that the user chose.
 counted_by_lightning = ContextVar("counted_by_lightning", default=False)
 
@@ -70,7 +73,11 @@ class MilepostLogger(Logger):
         """As TensorBoard's logger does, it also takes `metrics` and their `step`."""
         if isinstance(params, dict):  # LightningCLI's note to itself
             params = {name: value for name, value in params.items() if name != "_instantiator"}
-        self._run.log_config({} if params is None else params)
+        try:
+            self._run.log_config({} if params is None else params)
+        except InvalidRequest:  # a table of class weights, say, is too large for a config
+            items = params.items() if isinstance(params, Mapping) else vars(params).items()
+            self._run.log_config({name: _abridged(value) for name, value in items})
         given = dict(zip(("metrics", "step"), args, strict=False)) | kwargs
         if (metrics := given.get("metrics")) is not None:
             self.log_metrics(
@@ -98,3 +105,8 @@ class MilepostLogger(Logger):
         if status == "success":
             with contextlib.suppress(TimeoutError):
                 self._run.flush(_FLUSH_SECS)
+
+
+def _abridged(value: Any) -> Any:
+    fits = len(str(wire.plain(value, other=str))) <= _VALUE_CHARACTERS
+    return value if fits else f"{str(value)[:_VALUE_CHARACTERS]}..."

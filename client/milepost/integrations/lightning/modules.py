@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from milepost import DeserializeError, PrecisionSettings, record
+from milepost import PrecisionSettings, record
 from milepost._integration import is_rebuildable
 
+# How the text begins that stands for a value that cannot return.
+LOST = "<not stored: "
 # Of what `nn.Module.__init__` sets, these are stored. The rest is hooks, which vary with torch's version.
 _STATE = {"training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"}
 _MACHINERY = vars(nn.Module()).keys() - _STATE
@@ -32,10 +34,8 @@ class StoredModule:
     @classmethod
     def from_item(cls, item: dict[str, Any], device: Any) -> Any:
         kind, attributes = item["class"], item["attributes"]
-        if not isinstance(kind, type):
-            return f"<not stored: a {kind}, whose class is not imported>"
-        if not _fits(kind, attributes):
-            raise DeserializeError(f"a {kind.__qualname__} is no module that can be made of these attributes")
+        if not isinstance(kind, type) or not _fits(kind, attributes):  # no error, since a resume needs none
+            return f"{LOST}a {kind}, whose class is not imported or does not fit>"
         module: nn.Module = object.__new__(kind)
         vars(module).update(vars(nn.Module()) | attributes)
         return module

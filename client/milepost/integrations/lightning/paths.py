@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -62,15 +63,24 @@ class Paths:
         """A bare file name means the newest of that name, in any folder."""
         if not os.path.basename(path):
             return None
-        named = self.handle.history(os.path.basename(path))
+        named = list(self.handle.history(os.path.basename(path)))
         bare, whole = not os.path.dirname(path), os.path.abspath(path)
-        return next((entry for entry in named if bare or self._place(entry) == whole), None)
+        if found := next((entry for entry in named if bare or self._place(entry) == whole), None):
+            return found
+        # A process that has not resumed learns of the moves from the newest entry.
+        moves = details(next(self.handle.history(None))).get("moves") if named else None
+        return next((entry for entry in named if self._place(entry, moves) == whole), None)
 
-    def survey(self, briefly: bool = False) -> None:
-        entries = self.handle.entries(briefly=briefly)
-        for path in {self._place(entry) for entry in entries if details(entry)} - self.taken:
+    def adopt(self, moves: list[list[str]], taken: Iterable[str]) -> None:
+        """Take over what other processes have saved."""
+        self.moves = moves
+        for path in taken:
             self.taken.add(path)
             claims.claim(self, path)
+
+    def survey(self) -> None:
+        entries = self.handle.entries()
+        self.adopt(self.moves, {self._place(entry) for entry in entries if details(entry)} - self.taken)
         self._resume_point = max((each.version for each in entries if is_resumable(each)), default=None)
 
     def write(self, path: str, save: Future[Any]) -> None:
@@ -128,8 +138,8 @@ class Paths:
         except RecorderError as error:
             _log.warning("milepost: %s is not deleted: %s", path, error)
 
-    def _place(self, entry: Entry) -> str:
+    def _place(self, entry: Entry, moves: list[list[str]] | None = None) -> str:
         path: str = details(entry).get("path", "")
-        for old, new in self.moves[len(details(entry).get("moves", [])) :]:  # those made since its save
+        for old, new in (moves or self.moves)[len(details(entry).get("moves", [])) :]:  # those since its save
             path = moved(path, old, new)
         return path
