@@ -166,7 +166,12 @@ def test_a_label_does_not_cost_the_checkpoint(recorder, caplog):
     assert recorder.run.metrics() == {"dice/liver": {1: 0.5}}
 
     metrics = {"curve": torch.zeros(5000), "phase": "val", "confusion": np.eye(2), "": 1, "loss": 0.5}
-    metadata = {"text": "x" * 2**21, "dtype": torch.float16, "config": OmegaConf.create({"lr": "???"})}
+    metadata = {
+        "text": "x" * 2**21,
+        "graph": torch.eye(2).to_sparse(),
+        "dtype": torch.float16,
+        "config": OmegaConf.create({"lr": "???"}),
+    }
     entry = recorder.record_async(2, metrics=metrics, metadata=metadata).result()
     assert (len(entry.metrics), entry.metrics["loss"], recorder.load()) == (1000, 0.5, 2)
     assert entry.metadata == {"dtype": "torch.float16", "config": {"lr": "???"}}

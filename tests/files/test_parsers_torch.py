@@ -180,7 +180,7 @@ def test_the_tensors_inside_unknown_objects_are_listed():
             "s": holder.to_sparse(),
         }
         opened = Opened(torch_file(state))
-    assert {"m.weight", "p", "h.data", "h.scale", "s.args.1.1"} <= opened.indexes.keys()
+    assert {"m.weight", "p", "h.data", "h.scale", "s.values"} <= opened.indexes.keys()
     loaded = opened.load()
     assert loaded["h"]["__class__"] == "torch:Tensor"
     assert loaded["q"]["int_repr"].tolist() == [[2, 2], [2, 2]]

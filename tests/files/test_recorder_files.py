@@ -267,3 +267,27 @@ def test_a_diff_pairs_the_files_of_two_epochs_and_names_those_that_differ(record
     assert (diff.added, diff.unchanged) == ([], ["optim-2.safetensors.m"])
     assert diff.distances["model-2.safetensors.w"].l2 == 2
     assert [name for name in diff.files if name.endswith(".txt")] == ["notes.txt"]
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta state|invariant checks)")
+def test_a_file_with_sparse_buffers_and_a_pickled_scheduler_loads_into_live_objects(recorder, tmp_path):
+    def make(size):
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("coo", torch.rand(2, 2).to_sparse())
+        model.register_buffer("csr", torch.rand(2, 2).to_sparse_csr())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        return {
+            "model": model,
+            "optimizer": optimizer,
+            "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, size),
+        }
+
+    source, own = make(3), make(9)
+    torch.save(source | {"model": source["model"].state_dict()}, tmp_path / "state.pt")
+    recorder.record_files(tmp_path / "state.pt")
+    with pytest.raises(DeserializeError, match=r"'optimizer': the file holds a pickled object"):
+        recorder.load(into=own)
+    recorder.load(into={name: own[name] for name in ("model", "scheduler")})
+    assert (own["scheduler"].step_size, own["scheduler"].optimizer) == (3, own["optimizer"])
+    for name in ("coo", "csr"):
+        assert torch.equal(*(getattr(each["model"], name).to_dense() for each in (source, own)))

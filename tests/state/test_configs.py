@@ -90,8 +90,9 @@ CONFIGS = {
 def test_a_config_returns_as_its_own_type_and_loads_in_place(name):
     source, own = CONFIGS[name](0.1, 2), CONFIGS[name](0.5, 9)
     saved = Saved({"config": source})
-    assert saved.load(into={"config": own}, resuming=True)["config"] is own
-    for loaded in (saved.load()["config"], own):
+    resumed = saved.load(into={"config": own}, resuming=True)["config"]
+    assert (resumed is own) == ("frozen" not in name)
+    for loaded in (saved.load()["config"], resumed):
         assert (type(loaded), loaded) == (type(source), source)
         assert (loaded["lr"] if name == "UserDict" else loaded.lr) == 0.1
     assert saved.load(into={"config": {}})["config"].keys() >= {"lr"}
@@ -164,3 +165,31 @@ def test_a_config_that_holds_code_is_refused_with_the_way_round():
 
     with pytest.raises(UnsupportedRecord, match=r"'args\.act'.*store to_dict\(\) of 'args'"):
         Saved({"args": Arguments(act=print)})
+
+
+def test_an_object_at_the_root_keeps_what_it_has_gained():
+    own = Plain(step=0)
+    round_trip(Plain(step=2, best=0.1), into=own, resuming=True)
+    assert own == Plain(step=2, best=0.1)
+
+
+def test_an_object_that_the_template_holds_twice_can_take_two_values():
+    own = Plain(step=0)
+    assert round_trip([Plain(step=1), Plain(step=2)], into=[own, own]) == [Plain(step=1), Plain(step=2)]
+    assert [each is own for each in round_trip([Plain(step=3)] * 2, into=[own, own])] == [True, True]
+
+
+def test_attributes_that_copy_a_dicts_entries_are_restored_with_them():
+    own = Lenient(a=1)
+    vars(own).update(own)
+    round_trip({"a": 2}, into=own)
+    assert (own["a"], own.a) == (2, 2)
+
+
+def test_an_omegaconf_option_may_have_been_of_another_kind():
+    stored = {"base": {"n": 1}, "sched": None, "opt": "${base}", "path": "???", "text": {"t": r"\${x}"}}
+    own = OmegaConf.create({"base": {"n": 0}, "sched": {"a": 1}, "opt": {"n": 5}, "path": "here", "new": 1})
+    base = own.base
+    round_trip(config := OmegaConf.create(stored), into=own, resuming=True)
+    assert (OmegaConf.to_container(own), base.n) == (stored | {"new": 1}, 1)
+    assert round_trip(config.text).t == "${x}"

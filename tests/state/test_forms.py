@@ -72,6 +72,20 @@ def test_a_nested_tensor_round_trips(layout):
     assert (loaded.layout, exact(list(loaded.unbind()))) == (layout, exact(parts))
 
 
+def test_a_sparse_buffer_is_checked_and_selected_as_a_dense_one_is():
+    def holding(tensor):
+        model = nn.Module()
+        model.register_buffer("graph", tensor.to_sparse())
+        return model
+
+    saved = Saved(holding(torch.eye(2) * 1e6))
+    with pytest.raises(DeserializeError, match="float32 in the checkpoint, float16"):
+        saved.plan(into=holding(torch.eye(2).half()))
+    with pytest.warns(UserWarning, match="shape"):
+        saved.load(into=holding(torch.eye(3)), strict=False)
+    assert saved.load(keys="*.values")["graph"].is_sparse
+
+
 def test_a_sparse_index_out_of_bounds_is_refused():
     saved = Saved(torch.eye(2).to_sparse())
     saved.data[0][0] = 9
@@ -207,6 +221,8 @@ def test_a_deque_takes_what_was_stored_and_keeps_its_own_maxlen(held):
 def test_a_deque_that_would_drop_items_is_refused():
     with pytest.raises(DeserializeError, match="3 items in the checkpoint, room for 2"):
         round_trip({"replay": transitions(3, 5)}, into={"replay": transitions(0, 2)})
+    with pytest.raises(DeserializeError, match="room for 2"):
+        round_trip([transitions(3, 5)], into=[transitions(0, 2)])
 
 
 def test_containers_within_containers_are_filled_in_place_too():

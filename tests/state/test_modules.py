@@ -175,3 +175,42 @@ def test_a_batch_norm_from_a_file_needs_no_count():
     source = network()
     state = {key: each for key, each in source.state_dict().items() if "num_batches" not in key}
     assert same(round_trip(state, into=network()), source)
+
+
+class Merging(nn.Linear):
+    def load_state_dict(self, state, strict=True):
+        own = self.state_dict()
+        return super().load_state_dict(own | {key: each for key, each in state.items() if key in own})
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_module_that_takes_nothing_without_a_word_does_not_resume(strict):
+    saved = Saved(prefixed("backbone.", nn.Linear(2, 2)))
+    with pytest.raises(DeserializeError, match="no weight of the checkpoint matches"):
+        saved.load(into=Merging(2, 2), strict=strict, resuming=True)
+    with pytest.warns(UserWarning, match="2 entries at the root are not loaded"):
+        saved.load(into=Merging(2, 2), strict=strict)
+
+
+def test_a_module_that_has_the_weights_already_resumes():
+    model = Renaming("backbone.")
+    assert round_trip(prefixed("backbone.", model), into=model, resuming=True) is model
+
+
+@pytest.mark.filterwarnings("ignore:1 entries at the root are not loaded")
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda module, state, *_: module.reset_parameters(),
+        lambda module, state, *_: state.update(bias=module.bias.clone()),
+        lambda module, state, *_: state.update(weight=state["weight"].T),
+        lambda module, state, *_: state.update(weight=(state["weight"] + module.weight) / 2),
+    ],
+)
+def test_a_modules_own_rules_give_what_they_give_with_torch_also_when_the_keys_fit(rule):
+    source, ours, theirs = nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2)
+    theirs.load_state_dict(ours.state_dict())
+    for each in (ours, theirs):
+        each.register_load_state_dict_pre_hook(rule)
+    theirs.load_state_dict(source.state_dict())
+    assert same(round_trip(source, into=ours), theirs)

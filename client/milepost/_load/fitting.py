@@ -1,5 +1,6 @@
 """Supplies what a file's format does not record, from the device and the template that a load is given."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -28,8 +29,10 @@ def _asks_for_torch(device: Any, template: Any) -> bool:
         return device != "numpy"
     if torch is None:
         return False
+    states = (walk(_state_of(each, ())) for each in walk(template) if has_state_dict(type(each)))
+    held = itertools.chain(walk(template), itertools.chain.from_iterable(states))
     return isinstance(device, torch.device) or any(
-        isinstance(each, torch.nn.Module) for each in walk(template)
+        isinstance(each, torch.nn.Module | torch.Tensor) for each in held
     )
 
 

@@ -23,7 +23,7 @@ def flattened(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> It
     for key, value in values.items():
         name = f"{prefix}{key}" if prefix else key
         if type(value) is not float and isinstance(value, Mapping) and depth < wire.MAX_DEPTH:
-            yield from flattened(value, f"{name}/", depth + 1)
+            yield from flattened(_opened(value), f"{name}/", depth + 1)
         elif value is not None:
             yield name, value
 
@@ -35,15 +35,15 @@ def metrics(values: Any) -> dict[str, float]:
     kept: dict[str, float] = {}
     vectors: dict[str, float] = {}
     problems = []
-    for key, value in flattened(values):
+    for key, value in flattened(_opened(values)):
         try:
             name = wire.parse(MetricName, key if isinstance(key, str) else str(key), "a metric's name")
             if isinstance(value, list | tuple) or (getattr(value, "ndim", 0) == 1 and len(value) != 1):
                 vectors |= _numbered(name, value)
             else:
                 kept[name] = wire.parse(float, value, f"metrics[{name!r}]")
-        except InvalidRequest as error:
-            problems.append(str(error))
+        except Exception as error:  # a library may raise anything for a value that it cannot give
+            problems.append(str(error) if isinstance(error, InvalidRequest) else f"{brief(key)}: {error}")
     # Retention may go by a single number, so those come first.
     found = [*kept.items(), *(each for each in vectors.items() if each[0] not in kept)]
     if len(found) > MAX_METRICS:
@@ -65,7 +65,7 @@ def metadata(values: Any) -> dict[str, Any]:
             entry = document({key: value}, "metadata")
             if (size := len(wire.dumps(entry))) > room:
                 raise InvalidRequest("all the metadata must be at most 1 MiB as JSON")
-        except InvalidRequest as error:
+        except Exception as error:
             _log.warning("milepost: the checkpoint is saved without metadata[%s]: %s", brief(key), error)
         else:
             kept |= entry

@@ -1,7 +1,7 @@
 """The standard library's values that hold no others, as nodes and back."""
 
 import os
-from datetime import date, datetime, timedelta, timezone
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PosixPath, PurePath, PurePosixPath, PureWindowsPath, WindowsPath
@@ -12,7 +12,7 @@ from milepost._state.nodes import Refusal
 from milepost_core.format.tree import Node
 
 # These come back exactly from their text.
-_SPELLED: dict[str, Any] = {"decimal": Decimal, "uuid": UUID}
+_SPELLED: dict[str, Any] = {"decimal": Decimal, "uuid": UUID, "time": time.fromisoformat}
 KINDS = frozenset(
     {"int", "str", "complex", "bytearray", "path", "date", "datetime", "timedelta", "fraction", *_SPELLED}
 )
@@ -47,7 +47,7 @@ def to_leaf(value: Any) -> Node | None:
         return Node("path", {"name": name, "windows": windows, "pure": pure})
     if cls is date:
         return Node("date", value.isoformat())
-    if cls in (Decimal, UUID):
+    if cls in (Decimal, UUID) or (cls is time and value.tzinfo is None and not value.fold):
         return Node(cls.__name__.lower(), str(value))
     if cls is Fraction:
         return Node("fraction", [hex(value.numerator), hex(value.denominator)])
@@ -73,7 +73,7 @@ def from_leaf(node: Node) -> Any:
             return _path(name if isinstance(name, str) else _decode(name), windows, pure)
         case "date", str(text):
             return date.fromisoformat(text)
-        case "decimal" | "uuid", str(text):
+        case "decimal" | "uuid" | "time", str(text):
             return _SPELLED[node.kind](text)
         case "fraction", [str(numerator), str(denominator)]:
             return Fraction(int(numerator, 16), int(denominator, 16))

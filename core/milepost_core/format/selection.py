@@ -62,7 +62,9 @@ class _Selection:
         values = [self.prune(value, prefix + dotted((key,)), whole) for key, value in children(item)]
         if all(isinstance(value, Omitted) for value in values):
             return Omitted("omitted", item)
-        return item._replace(values=values)
+        # Some of a sparse tensor, or of a generator, would be of no use.
+        form = item.detail.get("form") if isinstance(item.detail, dict) else None
+        return item._replace(values=values) if form in (None, "object", "omegaconf") else item
 
     def _is_named(self, name: str) -> bool:
         """Whether a pattern is this name, or the part of it before one of its dots."""

@@ -66,4 +66,5 @@ class Masked(ArrayForm):
         # Assigning a masked array leaves the elements under its mask as they were.
         if template.flags.writeable and template.dtype == parts.children["data"].dtype:
             template.soften_mask().data[...] = parts.children["data"]
+            template.fill_value = parts.static["fill_value"]
         return super().refill(template, parts)

@@ -39,6 +39,10 @@ class Form(ABC):
         """Why a stored value of this form is not one for the template."""
         return None
 
+    def is_frozen(self, cls: type) -> bool:
+        """Whether a template of this class is to be replaced, since others may count on its value."""
+        return False
+
     def children_like(self, template: Any, static: Any, own: Any) -> Any:
         """The template's children, if it were taken apart as the stored value was."""
         return own

@@ -10,7 +10,7 @@ from milepost._state.instances import assign, attributes, is_rebuildable
 
 # A class with one of these says that its instances are data: pydantic's, attrs', and many a config.
 _DECLARES_DATA = {"model_dump", "__fields__", "__attrs_attrs__", "to_dict", "as_dict"}
-# Any other special method makes an object a proxy, a resource or code, or says that pickle needs its help.
+# Any other special method makes an object a proxy, a resource or an iterator, or is there to help pickle.
 _PASSIVE = {
     *("__init__", "__init_subclass__", "__class_getitem__", "__subclasshook__", "__setattr__", "__delattr__"),
     *(
@@ -24,7 +24,7 @@ _PASSIVE = {
         "__bool__",
         "__contains__",
     ),
-    *("__annotate__", "__annotate_func__", "__copy__", "__deepcopy__"),
+    *("__annotate__", "__annotate_func__", "__copy__", "__deepcopy__", "__call__"),
 }
 # pydantic keeps the fields that a model does not declare here, apart from the others.
 _EXTRA = "__pydantic_extra__"
@@ -52,6 +52,9 @@ class Object(Form):
         if static["holder"] is None or static["holder"] in attributes(template):
             return None
         return f"another kind of object in the checkpoint than a {type(template).__name__}"
+
+    def is_frozen(self, cls: type) -> bool:
+        return _members(cls).get("__hash__") is not None
 
     def children_like(self, template: Any, static: Any, own: Any) -> Any:
         return _split(attributes(template), static["holder"]).children

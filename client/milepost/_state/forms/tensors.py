@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from milepost._state import casts
 from milepost._state.backends.torch.tensors import imported
 from milepost._state.forms.form import Form, Parts
 from milepost._state.instances import assign, attributes
@@ -14,15 +15,13 @@ _ELEMENTS = "data"
 
 
 class TensorForm(Form):
-    """Its static data is a dict, which has the tensor's `shape`."""
+    """Its static data is a dict, which has the tensor's `shape` and `dtype`."""
 
     def fits(self, cls: type) -> bool:
         return (torch := imported()) is not None and cls in (torch.Tensor, torch.nn.Parameter)
 
     def misfit(self, template: Any, static: Any) -> str | None:
-        if (stored := static["shape"]) != (own := _static(template)["shape"]):
-            return f"shape {stored} in the checkpoint, {own} in the template"
-        return None
+        return misfit(template, static)
 
     def refill(self, template: Any, parts: Parts) -> Any:
         with imported().no_grad():
@@ -134,7 +133,7 @@ class Subclass(TensorForm):
         torch, children = imported(), attributes(value)
         with torch._C.DisableTorchFunctionSubclass():
             if _is_wrapper(value):
-                return Parts(children, _static(value, dtype=value.dtype, strides=value.stride()))
+                return Parts(children, _static(value, strides=value.stride()))
             return Parts({_ELEMENTS: value.as_subclass(torch.Tensor).detach(), **children}, _static(value))
 
     def put_together(self, cls: Any, parts: Parts) -> Any:
@@ -168,6 +167,17 @@ class Subclass(TensorForm):
         return template
 
 
+def misfit(template: Any, static: dict[str, Any]) -> str | None:
+    """Why a tensor with this static data cannot be copied into the template without loss."""
+    own = _static(template)
+    if static["shape"] != own["shape"]:
+        return f"shape {static['shape']} in the checkpoint, {own['shape']} in the template"
+    stored, wanted = (str(each["dtype"]).removeprefix("torch.") for each in (static, own))
+    if stored != wanted and not (casts.is_number(stored) and casts.is_lossless(stored, wanted)):
+        return f"{stored} in the checkpoint, {wanted} in the template"
+    return None
+
+
 def _is_wrapper(tensor: Any) -> bool:
     return (
         type(tensor).__torch_dispatch__ is not imported().Tensor.__torch_dispatch__ and not tensor.data_ptr()
@@ -180,7 +190,7 @@ def _layout(tensor: Any) -> str:
 
 def _static(tensor: Any, **more: Any) -> dict[str, Any]:
     shape = (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
-    return {"shape": shape, "requires_grad": tensor.requires_grad, **more}
+    return {"shape": shape, "dtype": tensor.dtype, "requires_grad": tensor.requires_grad, **more}
 
 
 def _presented(cls: type, tensor: Any, static: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """Looking through a template, at everything that it holds."""
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any
@@ -64,8 +64,16 @@ def is_same(one: object, other: object) -> bool:
 
 def is_data(kind: str, template: Any, stored_count: int) -> bool:
     """Whether a container is a value that may have grown, such as a list of losses, and not a structure."""
-    if kind == "deque" and len(template) != stored_count:
-        return not any(loads_state_dict(type(each)) for each in walk(template))
+    if kind in ("deque", "list") and len(template) != stored_count:
+        if kind == "deque":
+            return not any(loads_state_dict(type(each)) for each in walk(template))
+        return all(_is_plain(each) or _is_object(each) for each in walk(template))
+    if (
+        kind in ("list", "tuple")
+        and len(template) == stored_count
+        and any(isinstance(each, deque) for each in template)
+    ):
+        return False  # each is checked for room
     if kind in containers.OBJECTS:
         return kind != "dataclass" and not attributes(template)
     if kind in containers.MAPPINGS and not isinstance(template, Counter | defaultdict):
@@ -94,13 +102,20 @@ def _is_plain(value: object) -> bool:
     return is_scalar(value) or kind is not None
 
 
+def _is_object(value: object) -> bool:
+    """Whether it is stored as its attributes."""
+    cls = type(value)
+    return registry.FORMS["object"].fits(cls) and not (
+        has_state_dict(cls) or is_record(cls) or is_scalar(value)
+    )
+
+
 def _inside(value: object) -> list[Any]:
     if leaves.is_primitive(value):
         return []
     if opened := pytrees.open_custom(value):
         return list(opened.children.values())
     if containers.kind_of(value) is None:
-        is_object = registry.FORMS["object"].fits(cls := type(value)) and not has_state_dict(cls)
-        return list(attributes(value).values()) if is_object and not is_scalar(value) else []
+        return list(attributes(value).values()) if _is_object(value) else []
     entries = containers.entries(value)
     return [*entries, *entries.values()] if isinstance(value, dict) else list(entries.values())

@@ -37,8 +37,11 @@ def update(kind: str, template: Any, current: dict[Any, Any], loaded: dict[Any, 
         assign(template, changed)
     else:
         template = copy.copy(template) if borrowed else template
+        mirrored = containers.mirrored(template) if isinstance(template, dict) else []
         for key, value in changed.items():
             template[key] = value
+        if isinstance(mirrored, list):
+            containers.mirror(template, mirrored)
     return template
 
 

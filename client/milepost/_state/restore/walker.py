@@ -3,6 +3,8 @@
 It changes nothing. Tensors are made without their contents, and all else that needs those is `Deferred`.
 """
 
+import copy
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -29,9 +31,11 @@ from milepost._state.restore.tensors import ABSENT, as_array, is_weight
 from milepost._state.restore.values import STATE, Scope, Values, from_item
 from milepost._state.rng import RngState
 from milepost_core.format.selection import Omitted, is_partial
-from milepost_core.format.tree import Item, Node, Path
+from milepost_core.format.tree import Item, Node, Path, children
 
 _log = logging.getLogger("milepost")
+# An object that a file has pickled reads as a dict of its attributes, with its class under this key.
+_PICKLED = "__class__"
 
 
 class Walker:
@@ -49,6 +53,8 @@ class Walker:
         self._values = Values(targets, classes, mismatches, convert_records, self._into_stateful)
         # The containers to copy, and not to change, by their ids.
         self._borrowed: dict[int, object] = {}
+        # The template's objects that have a form, each with what it gets, by their ids.
+        self._filled: dict[int, tuple[object, Item]] = {}
         # Loads that wait for all the others, any of which may draw random numbers.
         self.last: list[Deferred] = []
 
@@ -130,11 +136,14 @@ class Walker:
 
         def rebuild(parts: list[Any]) -> Any:
             children = [parts[0][key] for key in opened.children]
-            return call_user(f"unflattening a {name}", path, opened.structure.unflatten, children)
+            return call_user(f"unflattening a {name}", path, pytrees.refill, template, opened, children)
 
         return later([self._into_container(item, "dict", opened.children, path)], rebuild)
 
-    def _into_container(self, item: Item, kind: str, template: Any, path: Path) -> Any:
+    def _into_container(
+        self, item: Item, kind: str, template: Any, path: Path, is_whole: bool = False
+    ) -> Any:
+        """Unless it `is_whole`, the container at the root may name only some of what was saved."""
         by_name = kind in containers.MAPPINGS
         if (
             not isinstance(item, Node)
@@ -160,13 +169,13 @@ class Walker:
             elif (required is None or key in required) and key not in left_out and key not in tied:
                 self._mismatches.missing((*path, key if leaves.is_primitive(key) else repr(key)))
                 self._count_as_wanted(value)
-        if self._resuming and isinstance(template, dict):
+        if self._resuming and kind in containers.MAPPINGS - {"namedtuple", "dataclass"}:
             if torch_state.is_optimizer_state(template):
                 _log.warning(
                     "milepost: %s is a copy of an optimizer's state; resume the optimizer itself", where(path)
                 )
             # What a dict within the state has gained must not be lost; the next save would make that final.
-            for key in [key for key in stored if key not in current] if path else []:
+            for key in [key for key in stored if key not in current] if path or is_whole else []:
                 at, child = stored[key]
                 keys.append(key)
                 parts.append(self._values.new(child, at, self._top))
@@ -206,6 +215,14 @@ class Walker:
         if isinstance(current, Mapping):
             if not (isinstance(item, Node) and item.keys is not None):
                 return self._leave(item, owner, path)
+            if _PICKLED in item.keys and _PICKLED not in current:
+                if isinstance(owner, torch.optim.Optimizer if torch else ()) or not all(
+                    key in item.keys for key in current
+                ):
+                    problem = f"the file holds a pickled object here; leave the {name} out of the template"
+                    return self._leave(item, owner, path, problem)
+                kept = [(key, value) for key, value in children(item) if type(key) is str and key in current]
+                item = Node("dict", None, [value for _, value in kept], [key for key, _ in kept])
             if torch_state.is_module(owner):
                 return ModuleLoad(owner, current, item, path, self._values).plan()
         if torch is not None and isinstance(owner, torch.optim.Optimizer):
@@ -226,16 +243,22 @@ class Walker:
                 if problem := form.misfit(template, static):
                     return self._leave(item, template, path, problem)
                 children = form.children_like(template, static, children)
-        if form.is_structure:
+        if id(template) in self._filled:  # one object cannot hold two values
+            return (
+                template if self._filled[id(template)][1] == item else self._values.new(item, path, self._top)
+            )
+        self._filled[id(template)] = template, item
+        finish = functools.partial(form.refill, template)
+        if form.is_frozen(type(template)):
+            children, finish = copy.copy(children), functools.partial(form.put_together, type(template))
+        if form.is_structure and children and isinstance(children, dict):
+            loaded = self._into_container(registry.bare(item), "dict", children, path, is_whole=True)
+        elif form.is_structure:
             loaded = self._into(registry.bare(item), children, path)
-        elif is_partial(item):
-            return self._leave(item, template, path, "keys select only part of it")
         else:
             loaded = self._values.new(registry.bare(item), path, Scope(torch_tensors.device_of(template)))
         what = f"restoring a {type(template).__name__}"
-        return later(
-            [loaded], lambda done: call_user(what, path, form.refill, template, Parts(done[0], static))
-        )
+        return later([loaded], lambda done: call_user(what, path, finish, Parts(done[0], static)))
 
     def _offer_classes(self, template: Any) -> None:
         for cls in {each if isinstance(each, type) else type(each) for each in walk(template)}:

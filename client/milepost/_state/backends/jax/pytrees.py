@@ -1,6 +1,7 @@
 """Classes that are registered with JAX as pytree nodes."""
 
 import itertools
+import sys
 from typing import Any, NamedTuple
 
 from milepost._state import containers
@@ -39,6 +40,16 @@ def open_node(value: object) -> Opened | None:
 def open_custom(value: object) -> Opened | None:
     """For the nodes that are no ordinary container, and so can only be rebuilt by their own code."""
     return open_node(value) if containers.kind_of(value) is None else None
+
+
+def refill(template: Any, opened: Opened, children: list[Any]) -> Any:
+    """A node like the template, with these children. Flax's NNX objects are mutable, and change in place."""
+    value = opened.structure.unflatten(children)
+    nnx: Any = sys.modules.get("flax.nnx")
+    if not isinstance(template, getattr(nnx, "Pytree", ())):
+        return value
+    nnx.update(template, nnx.state(value))
+    return template
 
 
 def is_custom_class(cls: type) -> bool:

@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import msgpack
+
 from milepost_core.files.parsers import byte_order, views
 from milepost_core.files.parsers.limits import Allowance, checked_count, checked_counts, checked_shape
 from milepost_core.files.parsers.pytorch.modules import Module
 from milepost_core.files.parsers.pytorch.pickled_values import PickledValues
 from milepost_core.files.parsers.pytorch.pickles import PERSISTENT, Call, Global
-from milepost_core.files.parsers.table import Table
+from milepost_core.files.parsers.table import Table, dict_node
 from milepost_core.files.source import Malformed, Source
 from milepost_core.format import dtypes
 from milepost_core.format.tree import TENSOR, Item, Node, children, holds_tensors
@@ -44,6 +46,11 @@ _DTYPES = {
         *("bits8", "bits16", "bits1x8", "bits2x4", "bits4x2"),
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
     )
+}
+_SPARSE = {
+    "torch.sparse_coo": ("indices", "values"),
+    **dict.fromkeys(("torch.sparse_csr", "torch.sparse_bsr"), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys(("torch.sparse_csc", "torch.sparse_bsc"), ("ccol_indices", "row_indices", "values")),
 }
 _DEVICE = re.compile("cpu|cuda|mps|xpu|xla|hpu|meta")
 _REBUILD = "torch._utils:_rebuild_"
@@ -143,12 +150,40 @@ class TorchValues(PickledValues):
                 return self._with_state(tensor, "torch.nn:Parameter", state[0] if state else None, depth)
             case "device_tensor_from_cpu_tensor", (data, _, _, grad):
                 return self._flagged(self.item(data, depth), grad)
+            case "sparse_tensor", (Call(_, (str(layout),)), tuple(data)) if layout in _SPARSE:
+                return self._sparse(layout, data, depth)
             case "qtensor", (storage, start, shape, strides, quantizer, _, _):
                 if (found := storage_of(storage)) and found.kind not in _PACKED:
                     integers = self._view(storage, None, start, shape, strides)
                     parts = {"int_repr": integers, "quantizer": self.item(quantizer, depth)}
                     return self.described(_REBUILD + what, parts, None)
         return None
+
+    def _sparse(self, layout: str, data: tuple[Any, ...], depth: int) -> Item:
+        """In the form that a record gives it."""
+        names = _SPARSE[layout]
+        if not len(names) < len(data) <= len(names) + 2:
+            return None
+        *parts, size = (self.item(each, depth) for each in data[: len(names) + 1])
+        values = parts[-1]
+        if not (
+            isinstance(size, Node)
+            and size.kind == "torch_size"
+            and isinstance(values, Node)
+            and values.kind == TENSOR
+        ):
+            return None
+        static: dict[str, Item] = {
+            "shape": Node("tuple", None, size.detail),
+            "dtype": Node("torch_dtype", self.table.tensors[values.detail["index"]].dtype),
+            "requires_grad": False,
+            "layout": layout.removeprefix("torch."),
+            "coalesced": data[-1] is True,
+        }
+        embedded = msgpack.unpackb(msgpack.packb(dict_node(static)))
+        return Node(
+            "dict", {"class": "torch:Tensor", "form": "sparse_tensor", "static": embedded}, parts, list(names)
+        )
 
     def _with_state(self, tensor: Item, cls: str, state: Any, depth: int) -> Item:
         """Attributes set on a tensor are dropped, unless that would hide other tensors."""
