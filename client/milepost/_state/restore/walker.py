@@ -59,9 +59,14 @@ class Walker:
         self.last: list[Deferred] = []
 
     def plan(self, tree: Item, template: Any) -> Any:
+        """A walker plans one load."""
         self._offer_classes(template)
         self._borrowed = shared_jax_parts(template)
-        return self._into(tree, template, ())
+        try:
+            return self._into(tree, template, ())
+        finally:
+            # The two refer to each other, which would keep the tensors until Python next collects cycles.
+            del self._values
 
     def _into(self, item: Item, template: Any, path: Path) -> Any:
         cls = type(template)
