@@ -17,6 +17,7 @@ from milepost._session.connection import Connection
 from milepost._state.backends.torch.tensors import dtype_named, from_shards
 from milepost._state.capture.snapshot import snapshot
 from milepost._state.instances import is_rebuildable
+from milepost._state.labels import flattened
 from milepost._state.nodes import Refusal
 from milepost._versions import require_version
 from milepost.entry import CheckpointEntry, reference
@@ -37,6 +38,7 @@ __all__ = [
     "RunHandle",
     "Selectors",
     "dtype_named",
+    "flattened",
     "from_shards",
     "is_rebuildable",
     "is_storable",

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from milepost._state import containers
-from milepost._state.backends.torch import loaders
 from milepost._state.backends.torch import tensors as torch_tensors
 from milepost._state.record import has_state_dict
-from milepost._state.restore.build import call_user
-from milepost._state.restore.contents import walk
+from milepost._state.restore.contents import current_state, walk
+from milepost._state.restore.torch_state import is_module
 from milepost_core.format.members import DISTCP, Files
 from milepost_core.format.tree import TENSOR, Item, Node, Path, children
 
@@ -29,7 +28,7 @@ def _asks_for_torch(device: Any, template: Any) -> bool:
         return device != "numpy"
     if torch is None:
         return False
-    states = (walk(_state_of(each, ())) for each in walk(template) if has_state_dict(type(each)))
+    states = (walk(current_state(each, (), each)) for each in walk(template) if has_state_dict(type(each)))
     held = itertools.chain(walk(template), itertools.chain.from_iterable(states))
     return isinstance(device, torch.device) or any(
         isinstance(each, torch.nn.Module | torch.Tensor) for each in held
@@ -48,11 +47,10 @@ def _with_own_keys(item: Item, template: Any, path: Path) -> Item:
     """torch.distributed.checkpoint makes text of all keys and leaves out empty dicts, trusting a template."""
     if not isinstance(item, Node) or item.kind not in ("dict", "list"):
         return item
-    torch = torch_tensors.imported()
     # An optimizer's groups have told already whether its state goes by numbers or by names.
-    if "param_groups" in (item.keys or ()) or (torch is not None and isinstance(template, torch.nn.Module)):
+    if "param_groups" in (item.keys or ()) or is_module(template):
         return item
-    current = _state_of(template, path)
+    current = current_state(template, path, template)
     if item.keys is None:
         if not isinstance(current, list):
             return item
@@ -82,7 +80,7 @@ def _with_own_keys(item: Item, template: Any, path: Path) -> Item:
 
 def _left_out(template: Any, path: Path) -> Node | None:
     """The item for a value that is nothing but empty dicts, of which no trace is saved."""
-    current = _state_of(template, path)
+    current = current_state(template, path, template)
     if isinstance(current, Mapping) and all(type(key) in (int, str) for key in current):
         node, inside = Node("dict", None, [], list(current)), list(current.values())
     elif isinstance(current, list) and current:
@@ -91,9 +89,3 @@ def _left_out(template: Any, path: Path) -> Node | None:
         return None
     values: list[Item] = [_left_out(each, path) for each in inside]
     return node._replace(values=values) if all(values) else None
-
-
-def _state_of(value: Any, path: Path) -> Any:
-    if has_state_dict(type(value)) and not loaders.is_data_loader(value):
-        return call_user(f"{type(value).__name__}.state_dict", path, value.state_dict)
-    return value

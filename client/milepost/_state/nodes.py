@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from milepost.errors import DeserializeError, RecorderError
-from milepost_core.format.tree import BLOB, TENSOR, Item, Node, Path, dotted, parse
+from milepost_core.format.tree import BLOB, TENSOR, Item, Node, Path, dotted, embed, parse
 
 BOXED = "boxed"
 MAKE_A_RECORD = (
@@ -31,14 +31,6 @@ def well_formed(node: Node, path: Path) -> Iterator[None]:
         raise
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise malformed(node, path) from error
-
-
-def embed(item: Item) -> Any:
-    """A tree without tensors as plain data, fit for a node's detail."""
-    if not isinstance(item, Node):
-        return item
-    values, keys = (part and [embed(each) for each in part] for part in (item.values, item.keys))
-    return [item.kind, item.detail, values, keys]
 
 
 def unembed(data: Any) -> Item:

@@ -14,6 +14,13 @@ TENSOR = "tensor"
 BLOB = "blob"  # a long byte string: stored like a tensor, but not listed as one
 MAX_INLINE_BYTES = 4096  # a longer byte string is a blob
 
+# The children of a sparse tensor, by its layout, in the order that torch's constructors take them.
+SPARSE_PARTS: dict[str, tuple[str, ...]] = {
+    "sparse_coo": ("indices", "values"),
+    **dict.fromkeys(("sparse_csr", "sparse_bsr"), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys(("sparse_csc", "sparse_bsc"), ("ccol_indices", "row_indices", "values")),
+}
+
 
 class Node(NamedTuple):
     """Any value other than a primitive.
@@ -38,6 +45,14 @@ def children(node: Node) -> Iterator[tuple[Item, Item]]:
     """Each key (or position) of a node, with its value."""
     values = node.values or []
     return enumerate(values) if node.keys is None else zip(node.keys, values, strict=True)
+
+
+def embed(item: Item) -> Any:
+    """A tree without tensors as plain data, fit for a node's detail."""
+    if not isinstance(item, Node):
+        return item
+    values, keys = (part and [embed(each) for each in part] for part in (item.values, item.keys))
+    return [item.kind, item.detail, values, keys]
 
 
 def stored_nodes(item: Item, path: Path = ()) -> Iterator[tuple[Path, Node]]:

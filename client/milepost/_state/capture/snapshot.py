@@ -15,12 +15,12 @@ from milepost._state.capture.table import TensorTable
 from milepost._state.forms import registry
 from milepost._state.forms.generators import generator_kind
 from milepost._state.instances import attributes, is_rebuildable
-from milepost._state.nodes import Refusal, embed, mark_record, where
+from milepost._state.nodes import Refusal, mark_record, where
 from milepost._state.precision import PrecisionSettings, as_settings
 from milepost._state.record import has_state_dict, is_derived, is_record
 from milepost.errors import UnsupportedRecord
 from milepost_core.engine.tensors import Snapshot
-from milepost_core.format.tree import MAX_DEPTH, MAX_INLINE_BYTES, Item, Node, Path
+from milepost_core.format.tree import MAX_DEPTH, MAX_INLINE_BYTES, Item, Node, Path, embed
 
 # How to get the plain value out of a subclass's instance, whatever it overrides.
 _PLAIN: dict[type, Any] = {

@@ -8,7 +8,10 @@ import numpy as np
 from milepost._state.backends.torch import tensors as torch_tensors
 from milepost._state.forms.form import Form, Parts
 
-_BITS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
+
+def _bit_classes() -> dict[str, Any]:
+    """Not a constant, since NumPy imports `random` only when it is asked for."""
+    return {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
 
 
 class Generator(Form):
@@ -16,7 +19,7 @@ class Generator(Form):
 
     def fits(self, cls: type) -> bool:
         torch = torch_tensors.imported()
-        known = (random.Random, np.random.Generator, np.random.RandomState, *_BITS.values())
+        known = (random.Random, np.random.Generator, np.random.RandomState, *_bit_classes().values())
         return cls in known or (torch is not None and cls is torch.Generator)
 
     def take_apart(self, value: Any) -> Parts:
@@ -33,7 +36,7 @@ class Generator(Form):
         elif parts.static.startswith("torch."):
             generator = torch_tensors.imported().Generator(parts.static.removeprefix("torch."))
         else:
-            bits = _BITS[state["bit_generator"]](seeds and np.random.SeedSequence(**seeds))
+            bits = _bit_classes()[state["bit_generator"]](seeds and np.random.SeedSequence(**seeds))
             generator = cls(bits) if cls in (np.random.Generator, np.random.RandomState) else bits
         set_state(generator, state)
         return generator

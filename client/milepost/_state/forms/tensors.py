@@ -7,9 +7,8 @@ from milepost._state.backends.torch.tensors import imported
 from milepost._state.forms.form import Form, Parts
 from milepost._state.instances import assign, attributes
 from milepost._state.nodes import Refusal
+from milepost_core.format.tree import SPARSE_PARTS
 
-_ROWS, _COLUMNS = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
-_COMPRESSED = {"sparse_csr": _ROWS, "sparse_bsr": _ROWS, "sparse_csc": _COLUMNS, "sparse_bsc": _COLUMNS}
 # The child that holds the elements of a subclass which has some. No attribute can have this name.
 _ELEMENTS = "data"
 
@@ -37,8 +36,8 @@ class Sparse(TensorForm):
             # `coalesce` would add up duplicates, in an order that changes the rounding of what follows.
             children = {"indices": tensor._indices(), "values": tensor._values()}
             return Parts(children, _static(value, layout=layout, coalesced=tensor.is_coalesced()))
-        if layout in _COMPRESSED:
-            children = {name: getattr(tensor, name)() for name in _COMPRESSED[layout]}
+        if layout in SPARSE_PARTS:
+            children = {name: getattr(tensor, name)() for name in SPARSE_PARTS[layout]}
             return Parts(children, _static(value, layout=layout))
         return None
 
@@ -50,7 +49,7 @@ class Sparse(TensorForm):
             given = children["indices"], children["values"]
             tensor = torch.sparse_coo_tensor(*given, is_coalesced=static["coalesced"], **checked)
         else:
-            pieces = [children[name] for name in _COMPRESSED[static["layout"]]]
+            pieces = [children[name] for name in SPARSE_PARTS[static["layout"]]]
             tensor = torch.sparse_compressed_tensor(*pieces, layout=vars(torch)[static["layout"]], **checked)
         return _presented(cls, tensor, static)
 

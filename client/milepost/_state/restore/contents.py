@@ -11,12 +11,15 @@ from milepost._state import containers, leaves
 from milepost._state.backends import frameworks
 from milepost._state.backends.jax import arrays as jax_arrays
 from milepost._state.backends.jax import pytrees
+from milepost._state.backends.torch import loaders
 from milepost._state.capture.snapshot import snapshot
 from milepost._state.forms import registry
 from milepost._state.instances import attributes
 from milepost._state.nodes import Refusal
 from milepost._state.record import has_state_dict, is_derived, is_record, loads_state_dict
+from milepost._state.restore.build import call_user
 from milepost.errors import UnsupportedRecord
+from milepost_core.format.tree import Path
 
 
 def walk(value: object) -> Iterator[Any]:
@@ -53,6 +56,13 @@ def shared_jax_parts(template: object) -> dict[int, object]:
         for part in walk(everything.get(key))
         if any(map(jax_arrays.is_array, walk(part)))
     }
+
+
+def current_state(value: Any, path: Path, otherwise: Any) -> Any:
+    """Its `state_dict()`, if it has one that can be asked for without side effects."""
+    if has_state_dict(type(value)) and not loaders.is_data_loader(value):
+        return call_user(f"{type(value).__name__}.state_dict", path, value.state_dict)
+    return otherwise
 
 
 def is_same(one: object, other: object) -> bool:

@@ -24,7 +24,6 @@ class Offer(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    offer: Offer
     # The names of the parameters that are as they were, and of the stored keys that torch did not expect.
     left: list[str]
     unused: list[str]
@@ -73,7 +72,7 @@ def load_first(module: Any, offers: Sequence[Offer], path: Path) -> Outcome:
         # Zeros and ones are stored for many a model, so that it has them too proves nothing.
         had_them = any(each.unique().numel() > 1 for name, each in same.items() if name not in left)
         took_weights = not left or had_them or len(same) < len(after)
-        outcomes.append(Outcome(offer, left, list(getattr(result, "unexpected_keys", ())), took_weights))
+        outcomes.append(Outcome(left, list(getattr(result, "unexpected_keys", ())), took_weights))
         if took_weights:
             return outcomes[-1]
     if outcomes:

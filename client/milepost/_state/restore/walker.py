@@ -22,7 +22,14 @@ from milepost._state.nodes import Refusal, unmark_record, well_formed, where
 from milepost._state.record import has_state_dict, is_derived, is_record, loads_state_dict
 from milepost._state.restore import torch_state
 from milepost._state.restore.build import call_user
-from milepost._state.restore.contents import is_data, is_same, is_scalar, shared_jax_parts, walk
+from milepost._state.restore.contents import (
+    current_state,
+    is_data,
+    is_same,
+    is_scalar,
+    shared_jax_parts,
+    walk,
+)
 from milepost._state.restore.mismatches import Mismatches, describe
 from milepost._state.restore.modules import ModuleLoad, tied_keys
 from milepost._state.restore.refilling import refill, update
@@ -214,8 +221,7 @@ class Walker:
                 self.last.append(_load(owner, state, path))
             return owner
         torch, name = torch_tensors.imported(), type(owner).__name__
-        can_ask = has_state_dict(type(owner)) and not loaders.is_data_loader(owner)
-        current = call_user(f"{name}.state_dict", path, owner.state_dict) if can_ask else ABSENT
+        current = current_state(owner, path, ABSENT)
         self._offer_classes(current)
         if isinstance(current, Mapping):
             if not (isinstance(item, Node) and item.keys is not None):

@@ -63,10 +63,11 @@ class Paths:
         """A bare file name means the newest of that name, in any folder."""
         if not os.path.basename(path):
             return None
-        named = list(self.handle.history(os.path.basename(path)))
-        bare, whole = not os.path.dirname(path), os.path.abspath(path)
-        if found := next((entry for entry in named if bare or self._place(entry) == whole), None):
-            return found
+        bare, whole, named = not os.path.dirname(path), os.path.abspath(path), []
+        for entry in self.handle.history(os.path.basename(path)):
+            if bare or self._place(entry) == whole:
+                return entry
+            named.append(entry)
         # A process that has not resumed learns of the moves from the newest entry.
         moves = details(next(self.handle.history(None))).get("moves") if named else None
         return next((entry for entry in named if self._place(entry, moves) == whole), None)

@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import msgpack
-
 from milepost_core.files.parsers import byte_order, views
 from milepost_core.files.parsers.limits import Allowance, checked_count, checked_counts, checked_shape
 from milepost_core.files.parsers.pytorch.modules import Module
@@ -14,7 +12,7 @@ from milepost_core.files.parsers.pytorch.pickles import PERSISTENT, Call, Global
 from milepost_core.files.parsers.table import Table, dict_node
 from milepost_core.files.source import Malformed, Source
 from milepost_core.format import dtypes
-from milepost_core.format.tree import TENSOR, Item, Node, children, holds_tensors
+from milepost_core.format.tree import SPARSE_PARTS, TENSOR, Item, Node, children, embed, holds_tensors
 
 _STORAGES = {
     "torch.storage:UntypedStorage": "uint8",
@@ -47,11 +45,7 @@ _DTYPES = {
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
     )
 }
-_SPARSE = {
-    "torch.sparse_coo": ("indices", "values"),
-    **dict.fromkeys(("torch.sparse_csr", "torch.sparse_bsr"), ("crow_indices", "col_indices", "values")),
-    **dict.fromkeys(("torch.sparse_csc", "torch.sparse_bsc"), ("ccol_indices", "row_indices", "values")),
-}
+_SPARSE = {f"torch.{layout}": names for layout, names in SPARSE_PARTS.items()}
 _DEVICE = re.compile("cpu|cuda|mps|xpu|xla|hpu|meta")
 _REBUILD = "torch._utils:_rebuild_"
 
@@ -180,7 +174,7 @@ class TorchValues(PickledValues):
             "layout": layout.removeprefix("torch."),
             "coalesced": data[-1] is True,
         }
-        embedded = msgpack.unpackb(msgpack.packb(dict_node(static)))
+        embedded = embed(dict_node(static))
         return Node(
             "dict", {"class": "torch:Tensor", "form": "sparse_tensor", "static": embedded}, parts, list(names)
         )
