@@ -190,7 +190,10 @@ def test_workers_share_their_metrics_are_replaced_and_finish_their_requests(new_
         return {line["pid"] for line in logged(service) if line.get("status") == 404}
 
     until(lambda: len(workers()) == 2)
-    os.kill(min(workers()), signal.SIGKILL)
+    victim = min(workers())
+    os.kill(victim, signal.SIGSTOP)
+    time.sleep(1)  # so that it dies with a health check unanswered
+    os.kill(victim, signal.SIGKILL)
     until(lambda: "] died" in service.log())
     until(lambda: len(workers()) == 3)
     pids = workers()

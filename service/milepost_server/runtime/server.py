@@ -55,6 +55,13 @@ def supervise(count: int, settings: Settings, admin_token: str, listener: socket
 
 
 class _Supervisor(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        for worker in self.processes:
+            # While this process holds a worker's end of the pipe, a worker that dies during a health
+            # check looks busy, and is replaced only when the check times out.
+            worker.child_conn.close()
+        super().keep_subprocess_alive()
+
     def terminate_all(self) -> None:
         self.sockets[0].close()  # so that new connections are refused while the workers finish
         super().terminate_all()
