@@ -26,6 +26,7 @@ from milepost_core.engine.deltas import Policy
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot
 from milepost_core.files import local
+from milepost_core.files.globs import FileFilter, Globs
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Labels
 from milepost_core.protocol.fields import Count, Version
@@ -203,20 +204,22 @@ class RemoteCheckpointRecorder(Catalog):
         name: Label = None,
         *,
         keys: str | Iterable[str] | None = None,
+        files: Globs = None,
+        exclude: Globs = None,
         overwrite: bool = False,
         **selectors: Unpack[Selectors],
     ) -> CheckpointEntry:
         """Write a checkpoint's files into a folder, whole or not at all, and return its entry.
 
-        A record, or the tensors that `keys` picks, are written as one safetensors file. The other arguments
-        and the errors are those of `load`.
+        A record, or the tensors that `keys` picks, are written as one safetensors file. `files` and
+        `exclude` are globs over file names. The other arguments and the errors are those of `load`.
 
         Raises:
+            NotFound: A glob of `files` matches no file.
             InvalidRequest: The folder cannot be written, or a file exists and `overwrite` is False.
         """
-        return driver.load_files(
-            self._connection, self._client, selector(name, selectors), Path(folder), keys, overwrite
-        )
+        picked, only = selector(name, selectors), FileFilter.of(files, exclude)
+        return driver.load_files(self._connection, self._client, picked, Path(folder), keys, overwrite, only)
 
     def resume(
         self, into: Any, *, name: Label = None, healthy: bool = False, strict: bool = True

@@ -5,10 +5,10 @@ import secrets
 import time
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any, Literal, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex
 
 from milepost._client.settings import endpoint
-from milepost._session.connection import Connection
+from milepost._session.connection import Connection, Mode
 from milepost._session.outbox import Pending
 from milepost._state import labels
 from milepost._telemetry.queue import TelemetryQueue
@@ -44,10 +44,11 @@ class ExperimentRun:
         config: A dict, or a config object of any library, to merge into the run's config.
         retention: Which checkpoints to keep. By default the run keeps its rules, and a new run everything.
         parent: A checkpoint such as `project/run@12`, which makes a new run a fork of it.
-        mode: With "read", it creates and changes nothing, and every write raises `InvalidRequest`.
+        mode: With "read", it creates and changes nothing, and every write raises `InvalidRequest`. With
+            "attach", it visits a run that exists: it may log, tag and update, and never holds the run.
 
     Raises:
-        RunNotFound: The run does not exist, and the mode is "read".
+        RunNotFound: The run does not exist, and the mode is "read" or "attach".
         Conflict: The run exists, and is not a fork of `parent`.
 
     Any call that asks the service may also raise `AuthError` or `ServiceUnavailable`, and a wrong argument
@@ -63,7 +64,7 @@ class ExperimentRun:
         config: Any = None,
         retention: Retention | None = None,
         parent: str | None = None,
-        mode: Literal["write", "read"] = "write",
+        mode: Mode = "write",
     ) -> None:
         address = Address.parse(name)
         given = {
@@ -72,11 +73,13 @@ class ExperimentRun:
             "parent": parent,
         }
         settings = wire.parse(RunSettings, given)
-        writing = wire.parse(Literal["write", "read"], mode, "mode") == "write"
-        if not writing and settings != RunSettings():
-            raise InvalidRequest("mode='read' changes nothing, so it takes no config, retention or parent")
+        mode = wire.parse(Mode, mode, "mode")
+        if mode != "write" and settings != RunSettings():
+            raise InvalidRequest(
+                f"mode={mode!r} leaves the run's settings alone, so it takes no config, retention or parent"
+            )
         self.name = str(address)
-        self._connection = Connection(address, endpoint(url, token), settings if writing else None)
+        self._connection = Connection(address, endpoint(url, token), settings, mode)
         self._client = self._connection.client
 
     def __repr__(self) -> str:

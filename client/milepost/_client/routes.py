@@ -36,6 +36,7 @@ from milepost_core.protocol.catalog import (
 )
 from milepost_core.protocol.fields import MAX_BATCH, Id, Name, Version, printable, shortened
 from milepost_core.protocol.guards import Guards
+from milepost_core.protocol.links import Link, NewLink
 from milepost_core.protocol.references import Address, parse_checkpoint
 from milepost_core.protocol.telemetry import Analysis, Thresholds
 from milepost_core.protocol.tokens import IssuedToken, NewToken, Token
@@ -204,6 +205,9 @@ class RunClient(ServiceClient):
 
     def take_lease(self, selector: Selector) -> Lease:
         return self._call(Lease, "POST", f"{self._path}/leases", selector, format=max(FORMATS))
+
+    def link(self, version: int, wanted: NewLink) -> Link:
+        return self._call(Link, "POST", f"{self._entry(version)}/links", wanted)
 
     def renew_lease(self, lease: str) -> None:
         self._request("PUT", f"{_project(self.address.project)}/leases/{lease}")

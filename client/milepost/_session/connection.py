@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from milepost._client.job import Job, new_id
 from milepost._client.routes import ServiceClient
@@ -19,6 +19,8 @@ from milepost_core.protocol import catalog
 from milepost_core.protocol.catalog import VISITOR, Attempt, NewAttempt, RunSettings
 from milepost_core.protocol.references import Address
 
+Mode: TypeAlias = Literal["write", "read", "attach"]
+
 _starting = threading.Lock()
 _log = logging.getLogger("milepost")
 
@@ -32,15 +34,14 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 class Connection:
-    """With `settings`, it opens the run for writing; without, it only reads."""
-
-    def __init__(self, address: Address, endpoint: Endpoint, settings: RunSettings | None) -> None:
-        self.writable, self.job = settings is not None, Job()
+    def __init__(self, address: Address, endpoint: Endpoint, settings: RunSettings, mode: Mode) -> None:
+        self.mode, self.writable = mode, mode != "read"
+        self.job = Job(VISITOR) if mode == "attach" else Job()
         self.client = ServiceClient(endpoint).run(address, self.job if self.writable else None)
-        cache = Cache(Disk.configured(), filling=self.writable)
+        cache = Cache(Disk.configured())
         if self.writable:
             cache.disk.check()
-        self.opened = self.client.open(settings) if self.writable else self.client.info()
+        self.opened = self.client.open(settings) if mode == "write" else self.client.info()
         self.saver = Saver(cache, self.opened.parent)
         self.job.run_id, self.job.attempt = self.opened.id, self.opened.attempt
         if self.writable:
@@ -50,7 +51,7 @@ class Connection:
         self.logged_step: int | None = None
         # Another rank logs for this one.
         self.follows = False
-        self._session = self._new_session(leads=True) if self.writable else None
+        self._session = self._new_session(leads=mode == "write") if self.writable else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None}
