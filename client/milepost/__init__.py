@@ -26,6 +26,7 @@ from milepost.errors import (
     UnsupportedRecord,
 )
 from milepost.recorder import RemoteCheckpointRecorder
+from milepost.references import download, export_run, link, load
 from milepost.run import ExperimentRun
 from milepost.signals import StopSignal
 from milepost_core.protocol.catalog import Retention
@@ -59,5 +60,9 @@ __all__ = [
     "StopSignal",
     "TooLarge",
     "UnsupportedRecord",
+    "download",
+    "export_run",
+    "link",
+    "load",
     "record",
 ]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from milepost._distributed import ranks
 from milepost._distributed.ranks import World
 from milepost._load import sharing
 from milepost._load.fitting import fitted
-from milepost._load.folder import StagedFolder
 from milepost._progress import progress
 from milepost._session.connection import Connection
 from milepost._state.backends.torch.memory import PinnedWorkbench
@@ -23,11 +22,13 @@ from milepost._state.restore.contents import world_of
 from milepost._state.restore.plan import Restore
 from milepost._state.rng import is_rng_state
 from milepost.entry import CheckpointEntry, reference
-from milepost.errors import DeserializeError, InvalidRequest, RecorderError
+from milepost.errors import DeserializeError
 from milepost_core.engine import loader
 from milepost_core.engine.buffers import Pool, Workbench
 from milepost_core.engine.reader import ChunkSource
 from milepost_core.files import layout
+from milepost_core.files.folder import StagedFolder, writing
+from milepost_core.files.globs import FileFilter
 from milepost_core.files.layout import Layout
 from milepost_core.format.manifest import Manifest
 from milepost_core.format.members import Files
@@ -127,45 +128,54 @@ def load_files(
     overwrite: bool,
     only: Callable[[str], bool] | None = None,
     world: World = _ALONE,
+    prefix: str | None = None,
 ) -> CheckpointEntry:
     """With `only`, it writes the files whose names pass. The ranks of a `world` load together."""
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, writing(folder):
 
         def prepare() -> tuple[download.Checkpoint, list[Layout], StagedFolder | None]:
             found = stack.enter_context(download.opened(client, selector, ranks.world().place, only))
-            if keys is not None and found.manifest.files:
-                _check_files(found.manifest.files, found.entry, needs_all=False)
-            every = layout.files_of(found.manifest, f"{client.address.run}-{found.entry.version}", keys)
-            layouts = [each for each in every if only is None or only(each.name)]
-            if clashing := [each.name for each in layouts if each.name in found.view.clashing]:
-                message = (
-                    f"ranks saved different files as {', '.join(clashing[:5])}; these are the lowest rank's"
-                )
-                warnings.warn(message, stacklevel=2)
-            with _writing(folder):
+            layouts = layouts_of(found, keys, prefix, only)
+            with writing(folder):
                 staged = StagedFolder(folder, [each.name for each in layouts], overwrite) if layouts else None
             return found, layouts, staged and stack.enter_context(contextlib.closing(staged))
 
         checkpoint, layouts, staged = world.in_step(prepare)
-        size = sum(each.size for each in layouts)
-        with _writing(folder), progress(f"loading {reference(checkpoint.entry)}", size) as advance:
-            wanted = _targets(layouts, staged) if staged else iter(())
-            _read(connection, world, checkpoint.manifest, checkpoint.source, wanted, advance)
-            world.in_step(staged.publish if staged else lambda: None)
+        write_files(connection, checkpoint, layouts, staged, world)
     _remember(connection, client, checkpoint)
     return _entry_of(client, checkpoint)
 
 
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, RecorderError):
-            raise
-        raise InvalidRequest(
-            f"cannot write to {folder}: {error.strerror or error}", "cannot_write"
-        ) from error
+def layouts_of(
+    found: download.Checkpoint,
+    keys: str | Iterable[str] | None = None,
+    prefix: str | None = None,
+    only: Callable[[str], bool] | None = None,
+) -> list[Layout]:
+    manifest, stem = found.manifest, layout.stem_of(found.entry.run, found.entry.version)
+    is_converted = layout.is_converted(manifest, keys, prefix)
+    if manifest.files and is_converted:
+        _check_files(manifest.files, found.entry, needs_all=keys is None)
+    if isinstance(only, FileFilter):
+        only.check([f"{stem}.safetensors"] if is_converted else found.view.file_names)
+    layouts = layout.files_of(manifest, stem, keys, prefix, only or bool)
+    if clashing := [each.name for each in layouts if each.name in found.view.clashing]:
+        message = f"ranks saved different files as {', '.join(clashing[:5])}; these are the lowest rank's"
+        warnings.warn(message, stacklevel=2)
+    return layouts
+
+
+def write_files(
+    connection: Connection,
+    found: download.Checkpoint,
+    layouts: Sequence[Layout],
+    staged: StagedFolder | None,
+    world: World = _ALONE,
+) -> None:
+    with progress(f"loading {reference(found.entry)}", sum(each.size for each in layouts)) as advance:
+        wanted = staged.targets(layouts) if staged else iter(())
+        _read(connection, world, found.manifest, found.source, wanted, advance)
+        world.in_step(staged.publish if staged else lambda: None)
 
 
 def _read(
@@ -198,16 +208,6 @@ def _entry_of(client: RunClient, checkpoint: download.Checkpoint) -> CheckpointE
             entry, functools.partial(client.find, Selector(version=entry.version), True)
         )
     return CheckpointEntry._holding(entry, checkpoint.view.baseline)
-
-
-def _targets(layouts: Sequence[Layout], staged: StagedFolder) -> Iterator[loader.Target]:
-    for each in layouts:
-        write = staged.create(each.name, each.executable)
-        for offset, segment in each.placed():
-            if isinstance(segment, bytes):
-                write(offset, memoryview(segment))
-            else:
-                yield segment, write, offset
 
 
 def _remember(connection: Connection, client: RunClient, checkpoint: download.Checkpoint) -> None:

@@ -1,4 +1,4 @@
-"""Raw chunks on the local disk, for later saves to be subtracted from. Losing any of it loses nothing."""
+"""Raw chunks on the local disk, as the bases of later differences. Losing any of it loses nothing."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ _log = logging.getLogger("milepost")
 @dataclass(frozen=True)
 class Cache(ChunkCache):
     disk: Disk
-    # A process that will never save has no use for bases.
+    # A command that reads once has no use for bases.
     filling: bool = True
 
     def read_only(self) -> "Cache":

@@ -34,7 +34,10 @@ def complete(incomplete: str) -> list[str]:
 
 RunName: TypeAlias = Annotated[str, typer.Argument(metavar="PROJECT/RUN", autocompletion=complete)]
 CheckpointName: TypeAlias = Annotated[
-    str, typer.Argument(help="project/run@12, @latest, @best or @tag:NAME.", autocompletion=complete)
+    str,
+    typer.Argument(
+        help="project/run@12, @latest, @tag:NAME, @best or @best:METRIC:max.", autocompletion=complete
+    ),
 ]
 Place: TypeAlias = Annotated[str | None, typer.Argument(metavar="[PROJECT[/RUN]]", autocompletion=complete)]
 

@@ -5,11 +5,12 @@ import os
 from milepost._client import settings
 from milepost._client.routes import RunClient, ServiceClient
 from milepost._client.settings import Endpoint
-from milepost_core.protocol.catalog import EntryDetail
-from milepost_core.protocol.references import Address, parse_checkpoint
+from milepost_core.protocol.catalog import EntryDetail, Selector
+from milepost_core.protocol.references import Address, narrowed_by, parse_checkpoint
 
 # Somebody is waiting at a prompt, so unless told otherwise, give up sooner than a job would.
 _RETRY_SECS = 5
+_NOTHING = Selector()
 
 
 def connect(endpoint: Endpoint | None = None) -> ServiceClient:
@@ -21,8 +22,8 @@ def connect_to(run: str) -> RunClient:
     return connect().run(Address.parse(run))
 
 
-def resolve(checkpoint: str) -> tuple[RunClient, EntryDetail]:
+def resolve(checkpoint: str, more: Selector = _NOTHING) -> tuple[RunClient, EntryDetail]:
     """A command resolves its checkpoint once, so that all of it is about one version."""
     parse_checkpoint(checkpoint)  # a bad name is reported before a missing token
     client, selector = connect().checkpoint(checkpoint)
-    return client, client.find(selector)
+    return client, client.find(narrowed_by(selector, more))

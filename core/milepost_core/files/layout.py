@@ -1,19 +1,21 @@
 """What a checkpoint downloads as: files whose every byte is either given, or a span of a chunk."""
 
 import bisect
+import dataclasses
 import functools
 import tarfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from milepost_core.engine.reader import ChunkReader
 from milepost_core.files.parsers import safetensors_header
 from milepost_core.format.manifest import Manifest, Span, placements
-from milepost_core.format.members import Piece
+from milepost_core.format.members import Piece, check_names
+from milepost_core.format.prefixes import stripped
 from milepost_core.format.selection import select
-from milepost_core.format.tree import named_nodes, stored_nodes
-from milepost_core.protocol.errors import NotFound
+from milepost_core.format.tree import Item, named_nodes, stored_nodes
+from milepost_core.protocol.errors import InvalidRequest, NotFound
 
 Segment: TypeAlias = bytes | Span
 
@@ -37,16 +39,56 @@ class Layout:
             at += _length(segment)
 
 
-def files_of(manifest: Manifest, stem: str, keys: str | Iterable[str] | None = None) -> list[Layout]:
-    """The files as they were saved. A record, or the tensors that `keys` picks, make one safetensors file."""
+def stem_of(run: str, version: int) -> str:
+    """What a file is called that is made of a whole checkpoint."""
+    return f"{run.partition('/')[2]}-{version}"
+
+
+def is_converted(manifest: Manifest, keys: object, prefix: str | None) -> bool:
+    """Whether its tensors are written anew. A prefix that ends with a slash is one of saved files' names."""
+    return not manifest.files or keys is not None or not (prefix or "/").endswith("/")
+
+
+def narrowed(tree: Item, keys: str | Iterable[str] | None, prefix: str | None) -> Item:
+    picked = tree if keys is None else select(tree, keys)
+    return stripped(picked, prefix) if prefix else picked
+
+
+def _without_folder(layouts: Sequence[Layout], folder: str) -> list[Layout]:
+    """The files of that folder move to the top."""
+    if not any(each.name.startswith(folder) for each in layouts):
+        raise InvalidRequest(f"no file's name begins with {folder!r}")
+    renamed = [dataclasses.replace(each, name=each.name.removeprefix(folder)) for each in layouts]
+    check_names([each.name for each in renamed if each.name])
+    return [each for each in renamed if each.name]
+
+
+def files_of(
+    manifest: Manifest,
+    stem: str,
+    keys: str | Iterable[str] | None = None,
+    prefix: str | None = None,
+    only: Callable[[str], bool] = bool,
+) -> list[Layout]:
+    """The files as they were saved. A record, or the tensors that `keys` picks, make one safetensors file.
+
+    It leaves out the files whose names fail `only`, and takes the `prefix` off the names that have it.
+    """
     spans = _Spans(manifest)
-    if manifest.files and keys is None:
-        return [Layout(m.name, spans.of(m.pieces), m.executable) for m in manifest.files.members]
-    names = None
-    if keys is not None:
-        picked = {id(node) for _, node in stored_nodes(select(manifest.tree, keys))}
-        names = {name for name, _, node in named_nodes(manifest.tree) if id(node) in picked}
-    header, order = safetensors_header(manifest.tree, manifest.tensors, names)
+    if manifest.files and not is_converted(manifest, keys, prefix):
+        saved = [
+            Layout(m.name, spans.of(m.pieces), m.executable) for m in manifest.files.members if only(m.name)
+        ]
+        return _without_folder(saved, prefix) if prefix else saved
+    if not only(f"{stem}.safetensors"):
+        return []
+    tree, names = manifest.tree, None
+    if keys is not None or prefix:
+        chosen = narrowed(tree, keys, prefix)
+        picked = {id(node) for _, node in stored_nodes(chosen)}
+        tree = chosen if prefix else tree
+        names = {name for name, _, node in named_nodes(tree) if id(node) in picked}
+    header, order = safetensors_header(tree, manifest.tensors, names)
     pieces = [Piece(index, 0, manifest.tensors[index].nbytes) for index in order]
     return [Layout(f"{stem}.safetensors", [header, *spans.of(pieces)])]
 

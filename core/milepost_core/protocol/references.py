@@ -1,5 +1,6 @@
 """Runs, checkpoints and metrics as people type them."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -35,14 +36,32 @@ class Address:
 
 
 def parse_ref(ref: str) -> Selector:
-    """What follows the `@` of a checkpoint's name: a version, `latest`, `best` or `tag:NAME`."""
+    """What follows a checkpoint's `@`: a version, `latest`, `tag:NAME`, `best` or `best:METRIC:max`."""
     if ref.isascii() and ref.isdigit() and len(ref) < 20:
         return parse(Selector, {"version": int(ref)})
     if ref.startswith("tag:"):
         return parse(Selector, {"tag": ref.removeprefix("tag:")})
+    if match := re.fullmatch("best:(.+?)(?::(min|max))?", ref):
+        return parse(Selector, {"best": True, "metric": match[1], "mode": match[2]})
     if ref in ("latest", "best"):
         return Selector(best=ref == "best")
-    raise InvalidRequest(f"a checkpoint is a version, 'latest', 'best' or 'tag:NAME', not {ref!r}")
+    raise InvalidRequest(
+        f"a checkpoint is a version, 'latest', 'best' or 'tag:NAME', not {ref!r}. "
+        "To say what is best, write 'best:METRIC:min' or 'best:METRIC:max'"
+    )
+
+
+def narrowed_by(picked: Selector, more: Selector) -> Selector:
+    """What a reference picks, together with what was given beside it."""
+    unset = vars(Selector())
+    given = {name: value for name, value in vars(more).items() if value != unset[name]}
+    for name, value in given.items():
+        if getattr(picked, name) not in (unset[name], value):
+            raise InvalidRequest(f"name one {name}, in the reference or beside it")
+    both = dataclasses.replace(picked, **given)
+    if (both.metric or both.mode) and not both.best:
+        raise InvalidRequest("a metric and a mode say which checkpoint is best, so they go with @best")
+    return both
 
 
 def parse_checkpoint(text: str) -> tuple[Address, Selector]:

@@ -1,4 +1,4 @@
-"""Signed stand-ins for a token: a browser's session, and the ticket in a link that starts one.
+"""Signed stand-ins for a token: a browser's session, the ticket that starts one, and a file's link.
 
 They name their token and hold no part of it. Nothing is stored, so any replica can check them.
 """
@@ -12,7 +12,7 @@ from milepost_server.auth.bearers import Bearer
 from milepost_server.db import installation, tokens
 from milepost_server.db.database import Database
 
-Purpose: TypeAlias = Literal["session", "link"]
+Purpose: TypeAlias = Literal["session", "link", "download link"]
 
 
 class Sessions:
@@ -24,18 +24,22 @@ class Sessions:
         # Browsers share cookies between ports, so two services on one host need two names.
         self.cookie = f"milepost-{self._signature('cookie')[:8]}"
 
-    def issue(self, purpose: Purpose, bearer: Bearer, secs: int) -> str:
+    def issue(self, purpose: Purpose, bearer: Bearer, secs: int, subject: str = "") -> str:
+        """It holds only for the same purpose and subject."""
         claim = f"{bearer.token_id or ''}.{int(time.time()) + secs}"
-        return f"{claim}.{self._signature(f'{purpose}.{claim}')}"
+        return f"{claim}.{self._signature(f'{purpose}{subject}.{claim}')}"
 
-    def check(self, purpose: Purpose, text: str) -> Bearer:
+    def check(self, purpose: Purpose, text: str, subject: str = "") -> Bearer:
         """Its token is looked up each time, so that one which is revoked or has expired ends it."""
         claim, _, signature = text.rpartition(".")
-        if not (text.isascii() and hmac.compare_digest(signature, self._signature(f"{purpose}.{claim}"))):
-            raise AuthError(f"the service does not know this {purpose}; sign in again")
+        advice = "ask for a new one" if subject else "sign in again"
+        if not (
+            text.isascii() and hmac.compare_digest(signature, self._signature(f"{purpose}{subject}.{claim}"))
+        ):
+            raise AuthError(f"the service does not know this {purpose}; {advice}")
         token_id, _, expires_at = claim.partition(".")
         if int(expires_at) <= time.time():
-            raise AuthError(f"this {purpose} has expired; sign in again")
+            raise AuthError(f"this {purpose} has expired; {advice}")
         bearer = Bearer.of(tokens.by_id(self._database, token_id)) if token_id else Bearer(None, "admin")
         # Never admin: a stolen cookie must not be able to make itself a token.
         return Bearer(bearer.project, "read" if bearer.role == "read" else "write", bearer.token_id)

@@ -1,6 +1,7 @@
 """A checkpoint being downloaded as one stream of bytes."""
 
 from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
 
 import blake3
 
@@ -8,6 +9,7 @@ from milepost_core.engine import reader
 from milepost_core.engine.buffers import Buffer
 from milepost_core.engine.window import Attempt
 from milepost_core.files import layout
+from milepost_core.files.globs import FileFilter
 from milepost_core.format.chunk import Bytes
 from milepost_core.protocol.catalog import Selector
 from milepost_core.protocol.errors import ServiceUnavailable
@@ -38,20 +40,31 @@ class _StreamedChunks(StoredChunks):
         return retrying(once, self.retry_secs)
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What to send of a checkpoint: one `file`, or else all that the rest leaves."""
+
+    file: str | None = None
+    keys: Sequence[str] | None = None
+    only: FileFilter = field(default_factory=FileFilter)
+    prefix: str | None = None
+
+
 class Download:
     """It holds a lease until it is closed."""
 
-    def __init__(
-        self, service: Service, run: RunKey, selector: Selector, keys: Sequence[str] | None, file: str | None
-    ) -> None:
+    def __init__(self, service: Service, run: RunKey, selector: Selector, wanted: Wanted) -> None:
         self._held = leases.Held(service.database, run, selector, service.settings.lease_secs)
         lease = self._held.lease
         self.entry, self._source = lease.entry, _StreamedChunks(service, run.project)
         try:
-            self._manifest = self._source.manifests().view(lease.manifest).locate()
-            stem = f"{run.name}-{self.entry.version}"
-            layouts = layout.files_of(self._manifest, stem, keys)
-            self.is_tar = file is None and keys is None and self.entry.kind == "folder"
+            view = self._source.manifests().view(lease.manifest)
+            self._manifest = view.locate()
+            stem, file = layout.stem_of(self.entry.run, self.entry.version), wanted.file
+            layouts = layout.files_of(self._manifest, stem, wanted.keys, wanted.prefix, wanted.only)
+            is_converted = layout.is_converted(self._manifest, wanted.keys, wanted.prefix)
+            wanted.only.check([f"{stem}.safetensors"] if is_converted else view.file_names)
+            self.is_tar = file is None and not is_converted and self.entry.kind == "folder"
             if self.is_tar:
                 self.layout = layout.as_tar(layouts, stem, self.entry.created_at)
             else:

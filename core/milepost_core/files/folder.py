@@ -1,14 +1,29 @@
 """Writing a loaded checkpoint's files on this machine."""
 
+import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from milepost.errors import InvalidRequest
+from milepost_core.engine.loader import Target
 from milepost_core.engine.tensors import Write
+from milepost_core.files.layout import Layout
 from milepost_core.files.local import flush
+from milepost_core.protocol.errors import InvalidRequest, RecorderError
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, RecorderError):
+            raise
+        raise InvalidRequest(
+            f"cannot write to {folder}: {error.strerror or error}", "cannot_write"
+        ) from error
 
 
 class StagedFolder:
@@ -34,11 +49,26 @@ class StagedFolder:
         self._hidden = Path(tempfile.mkdtemp(prefix=".milepost-", dir=home))
         self._drafts = self._hidden / "files"
 
-    def create(self, name: str, executable: bool) -> Write:
+    def draft(self, name: str, executable: bool = False) -> Path:
+        """The empty file, or folder, that will take that name."""
         path = self._drafts / name
         (path if name.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
         if not name.endswith("/"):
             path.touch(0o777 if executable else 0o666, exist_ok=False)
+        return path
+
+    def targets(self, layouts: Sequence[Layout]) -> Iterator[Target]:
+        """Begin the files, and give the spans that the load pipeline has to fill in."""
+        for each in layouts:
+            write = self._create(each.name, each.executable)
+            for offset, segment in each.placed():
+                if isinstance(segment, bytes):
+                    write(offset, memoryview(segment))
+                else:
+                    yield segment, write, offset
+
+    def _create(self, name: str, executable: bool) -> Write:
+        path = self.draft(name, executable)
 
         def write(offset: int, data: memoryview) -> None:
             with path.open("r+b") as file:
