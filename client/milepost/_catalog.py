@@ -1,20 +1,26 @@
-"""The recorder's view of a run's entries: finding, tagging, deleting and comparing them."""
+"""The recorder's view of a run's entries: finding, following, changing, deleting and comparing them."""
 
 import contextlib
 import functools
+import itertools
+import math
 import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 from milepost._client import download
+from milepost._client.following import Follower
 from milepost._client.routes import RunClient
 from milepost._session.connection import Connection
+from milepost._state import labels
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import CheckpointNotFound, InvalidRequest
 from milepost_core.engine import diff
 from milepost_core.engine.diff import Diff
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry, Selector
-from milepost_core.protocol.fields import Version
+from milepost_core.protocol.fields import MAX_METRICS, Count, Seconds, Version, brief
+from milepost_core.protocol.following import EntryChange
 from milepost_core.protocol.references import parse_ref
 
 Label: TypeAlias = str | os.PathLike[str] | None
@@ -52,6 +58,16 @@ def selector(name: Label, given: Selectors) -> Selector:
     return wire.parse(Selector, fields)
 
 
+def _scores(values: Iterable[tuple[Any, Any]], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Metrics under the names that a save gives them. Unlike a save, it leaves no value out."""
+    for key, value in values:
+        is_vector = isinstance(value, list | tuple) or (getattr(value, "ndim", 0) == 1 and len(value) != 1)
+        if (is_vector or isinstance(value, Mapping)) and depth < wire.MAX_DEPTH:
+            yield from _scores(enumerate(value) if is_vector else value.items(), f"{prefix}{key}/", depth + 1)
+        else:
+            yield f"{prefix}{key}", value
+
+
 class Catalog:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._client = connection, connection.client
@@ -85,6 +101,70 @@ class Catalog:
             return self.entry(name)
         except CheckpointNotFound:
             return None
+
+    def follow(
+        self, name: Label = None, *, after: int = 0, hold: bool = False, timeout: float | None = None
+    ) -> Generator[CheckpointEntry, None, None]:
+        """Yield entries in order as they commit, until the run has ended. Superseded ones are left out.
+
+            for entry in recorder.follow(hold=True):
+                score = evaluate(recorder.load(version=entry.version))
+                recorder.update(entry.version, metrics={"accuracy": score})
+
+        A run has ended when its job has finished, has failed or is lost, and no other job has resumed it.
+
+        Args:
+            name: Only the entries of this name.
+            after: Only the versions after this one.
+            hold: Have retention spare the entry in hand and all later ones, from this call until the
+                generator is closed or dropped, or the process dies. It needs a token with the write role.
+            timeout: The most seconds to wait for each entry.
+
+        Raises:
+            TimeoutError: No entry came in time, and the run has not ended.
+            RunNotFound: The run has been deleted.
+        """
+        secs = wire.parse(Seconds | None, None if timeout == math.inf else timeout, "timeout")
+        # With the run's id, which a reader does not send otherwise, it never goes on in a namesake.
+        client = self._client.as_visitor(self._connection.opened.id)
+        follower = Follower(client, selector(name, {}).name, wire.parse(Count, after, "after"))
+
+        def entries() -> Generator[Any, None, None]:
+            with follower.holding() if hold else contextlib.nullcontext():
+                yield None
+                yield from map(self._lazy, follower.entries(secs))
+
+        # Its first step takes the hold, which then covers the time until the caller's loop begins.
+        next(started := entries())
+        return started
+
+    def update(
+        self,
+        version: int,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> CheckpointEntry:
+        """Merge metrics and metadata into an entry, key by key. `best` and retention use them at once.
+
+            recorder.update(12, metrics={"accuracy": 0.93})
+
+        Both take what `record` takes, but a value that cannot be stored is an error, and nothing changes.
+
+        Raises:
+            CheckpointNotFound: There is no such version.
+            TooLarge: The entry would have over 1,000 metrics, or over 1 MiB of metadata.
+        """
+        self._connection.check_writable()
+        if not isinstance(metrics, Mapping | None):
+            raise InvalidRequest(f"metrics must be a dict of numbers by name, not {brief(metrics)}")
+        given = {
+            "metrics": dict(
+                itertools.islice(_scores(() if metrics is None else metrics.items()), MAX_METRICS + 1)
+            ),
+            "metadata": {} if metadata is None else labels.document(metadata, "metadata"),
+        }
+        return self._lazy(self._client.update(version, wire.parse(EntryChange, given)))
 
     def tag(self, version: int, tag: str, move: bool = False) -> CheckpointEntry:
         """Tag a version, which keeps it from retention. `move` takes the tag off all others.

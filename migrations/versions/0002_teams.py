@@ -1,4 +1,4 @@
-"""Who holds a run, what retention needs, objects' formats, joint saves, and the copy of the telemetry."""
+"""Who holds a run, what retention needs, followers, objects' formats, joint saves, and telemetry's copy."""
 
 import struct
 
@@ -19,6 +19,18 @@ def upgrade() -> None:
     op.add_column("attempts", sa.Column("returned_to", sa.BigInteger, nullable=True))
     op.add_column("entries", sa.Column("contact_at", sa.Double, nullable=True))
     op.add_column("entries", sa.Column("logged_metrics", sa.Text, nullable=False, server_default="{}"))
+    op.add_column("runs", sa.Column("late_metrics", sa.Text, nullable=False, server_default="[]"))
+    op.create_table(
+        "followers",
+        sa.Column("run_id", _ID, nullable=False),
+        sa.Column("uid", sa.Text, nullable=False),
+        sa.Column("name", sa.Text),
+        sa.Column("done_version", sa.BigInteger, nullable=False),
+        sa.Column("renewed_at", sa.Double, nullable=False),
+        sa.Column("lease_secs", sa.Double, nullable=False),
+        sa.PrimaryKeyConstraint("run_id", "uid", name="pk_followers"),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], "fk_followers_run_id", ondelete="CASCADE"),
+    )
 
     op.add_column("objects", sa.Column("format", sa.Integer, nullable=False, server_default="1"))
     op.create_table(

@@ -35,6 +35,7 @@ from milepost_core.protocol.catalog import (
     Verdict,
 )
 from milepost_core.protocol.fields import MAX_BATCH, Id, Name, Version, printable, shortened
+from milepost_core.protocol.following import EntryChange, NewEntries
 from milepost_core.protocol.guards import Guards
 from milepost_core.protocol.links import Link, NewLink
 from milepost_core.protocol.references import Address, parse_checkpoint
@@ -159,11 +160,25 @@ class RunClient(ServiceClient):
     def delete_entry(self, version: int, force: bool = False) -> None:
         self._delete(self._entry(version), force=force)
 
+    def update(self, version: int, wanted: EntryChange) -> Entry:
+        return self._call(Entry, "PATCH", self._entry(version), wanted)
+
     def tag(self, version: int, tag: str, move: bool) -> Entry:
         return self._call(Entry, "PUT", f"{self._entry(version)}/tags/{_name(tag, 'tag')}", move=move)
 
     def untag(self, version: int, tag: str) -> Entry:
         return self._call(Entry, "DELETE", f"{self._entry(version)}/tags/{_name(tag, 'tag')}")
+
+    def follow(
+        self, name: str | None, after: int, follower: str | None, limit: int, wait_secs: float = 0
+    ) -> NewEntries:
+        """With a follower's id, it also takes or renews that follower's hold."""
+        method, path = ("PUT", f"followers/{follower}") if follower else ("GET", "follow")
+        query = {"name": name, "after": after, "limit": limit, "wait_secs": wait_secs}
+        return self.waiting(wait_secs)._call(NewEntries, method, f"{self._path}/{path}", **query)
+
+    def release_hold(self, follower: str) -> None:
+        self._delete(f"{self._path}/followers/{follower}")
 
     # Saving.
 

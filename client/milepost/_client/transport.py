@@ -56,6 +56,7 @@ class Transport:
         self._endpoint, self.url, self.retry_secs = endpoint, endpoint.url, settings.retry_secs()
         direct_to = urlsplit(self.url).netloc if endpoint.is_local else None
         self.http, self._timeout_secs = Http(direct_to), min(max(self.retry_secs, 5), 60)
+        self._wait_secs = 0.0
 
     def within(self, retry_secs: float) -> Self:
         """A copy with a smaller retry budget."""
@@ -67,6 +68,12 @@ class Transport:
         """For calls that may fail without harm: one short try, so that a stalled service holds nothing up."""
         other = self.within(0)
         other._timeout_secs = 3
+        return other
+
+    def waiting(self, secs: float) -> Self:
+        """For a call that asks the service to wait this long before it answers."""
+        other = copy.copy(self)
+        other._wait_secs = secs
         return other
 
     def signed(
@@ -160,7 +167,7 @@ class Transport:
         timeouts = self._timeouts()
 
         def once() -> Reply:
-            reply = self.http.send(method, url, headers, next(timeouts), data)
+            reply = self.http.send(method, url, headers, next(timeouts) + self._wait_secs, data)
             if reply.status == 422 and self._error(reply).code == digests.MISMATCH:
                 raise Transient(f"the request to {self.url} was damaged on the way")
             return reply

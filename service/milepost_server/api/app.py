@@ -18,6 +18,7 @@ from milepost_server.api import (
     downloads,
     file_downloads,
     file_uploads,
+    following,
     projects,
     recoded,
     routing,
@@ -26,6 +27,7 @@ from milepost_server.api import (
     telemetry,
     uploads,
 )
+from milepost_server.api.waiting import Waiting
 from milepost_server.auth.sessions import Sessions
 from milepost_server.service import Service
 from milepost_server.storage.folder import FolderStore
@@ -50,9 +52,11 @@ def create_app(service: Service, admin_token: str) -> FastAPI:
     app.state.service, app.state.admin_token = service, admin_token
     app.state.sessions = Sessions(service.database, admin_token)
     routing.answer_errors_with_problems(app)
+    app.state.waiting = Waiting(service.database, following.probes(service))
     digests.guard_bodies(app)
     for module in (uploads, downloads, telemetry, checkpoints, file_uploads, file_downloads, runs, projects):
         app.include_router(module.router)
+    app.include_router(following.router)
     for module in (assets, sign_in, dashboard, recoded):
         app.include_router(module.router, include_in_schema=False)
     if isinstance(service.store, FolderStore):

@@ -11,12 +11,13 @@ from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry, EntryDetail, Mode, Page, Selector
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import Count, Label, MetricName, Name, Version
+from milepost_core.protocol.following import EntryChange
 from milepost_core.protocol.guards import Guards
 from milepost_core.protocol.references import parse_ref
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import RUN, Cursor, Limit, answer, done
-from milepost_server.db.catalog import entries
+from milepost_server.db.catalog import entries, retention
 from milepost_server.usecases.chunks import StoredChunks
 
 router = routing.router("checkpoints")
@@ -93,6 +94,16 @@ def get_checkpoint(
     return answer(
         detail_of(entry, StoredChunks(caller.service, key.project).manifests().view(manifest).outline)
     )
+
+
+@router.patch(RUN + "/checkpoints/{ref}", response_model=Entry)
+def update_checkpoint(caller: Caller, project: Name, run: Name, selector: Ref, body: EntryChange) -> Response:
+    """Merge metrics and metadata into an entry. `best` and retention go by the new values at once."""
+    with caller.changing(project, run) as key:
+        entry, is_due = entries.update(caller.database, key, selector, body)
+        if is_due:
+            retention.catch_up(caller.database, key)
+    return answer(entry)
 
 
 @router.get(RUN + "/checkpoints/{ref}/guards", response_model=Guards)

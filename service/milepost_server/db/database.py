@@ -8,10 +8,10 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -22,6 +22,8 @@ from milepost_server.disk import Disk
 
 # No run can have this name.
 PROJECT = "/"
+# Something whose changes a request may wait for: its kind, and its key among those of that kind.
+Topic: TypeAlias = tuple[str, Hashable]
 
 _LOCK_WAIT_SECS = 60
 _POOL = {"pool_size": 20, "max_overflow": 0, "pool_timeout": _LOCK_WAIT_SECS, "hide_parameters": True}
@@ -55,6 +57,11 @@ class Watermark:
 def watermark(sql: sa.Connection) -> Watermark:
     mark: Watermark = sql.get_execution_options()["watermark"]
     return mark
+
+
+def announce(sql: sa.Connection, topic: Topic) -> None:
+    """Have `Database.on_change` called once this transaction has committed."""
+    sql.info["topics"].add(topic)
 
 
 class Database:
@@ -91,6 +98,10 @@ class Database:
         sa.event.listen(self._engine, "invalidate", self.watermark.doubt)
         # SQLite's own writers poll for their turn, and one can starve; this process's writers queue here.
         self._writers = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
+        self.on_change: Callable[[Topic], None] = lambda _: None
+        # When this process began to serve, or last failed to reach the database. A client's silence before
+        # then may have been the service's fault.
+        self.back_at = 0.0
 
     def read(self) -> AbstractContextManager[sa.Connection]:
         """A consistent view, which blocks nobody."""
@@ -112,7 +123,10 @@ class Database:
             "; ".join(["BEGIN ISOLATION LEVEL READ COMMITTED", _POSTGRES_BOUNDS, *locks]) if atomic else None
         )
         with self._writers, self._transaction("BEGIN IMMEDIATE" if self.is_sqlite else begin) as sql:
+            topics = sql.info["topics"] = set[Topic]()
             yield sql
+        for topic in topics:
+            self.on_change(topic)
 
     def shared(self, project_id: int, subject: str | None = None) -> AbstractContextManager[sa.Connection]:
         """A writer's transaction, during which collection marks nothing of the project.
@@ -154,6 +168,7 @@ class Database:
                 yield sql
                 sql.commit()
         except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
+            self.back_at = time.time()
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
             raise ServiceUnavailable(f"the database is not available: {cause}") from error
         except sa.exc.InternalError as error:
@@ -162,6 +177,7 @@ class Database:
             # After a failover, new connections may reach the new primary.
             self.watermark.doubt()
             self._engine.dispose()
+            self.back_at = time.time()
             raise ServiceUnavailable("the database has become read-only") from error
 
 

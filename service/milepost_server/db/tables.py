@@ -117,6 +117,8 @@ runs = _table(
     _required("holding", Json, server_default="{}"),
     # True or null. A displaced job has lived on, and gets the run back if the holder falls silent.
     sa.Column("contested", sa.Boolean, index=True),
+    # The names of the metrics that an update has added to an entry, and that other entries may yet get.
+    _required("late_metrics", Json, server_default="[]"),
     sa.UniqueConstraint("project_id", "name"),
 )
 
@@ -255,6 +257,18 @@ leases = _table(
     # For a client that cannot read parts: the digest of the one manifest that it gets, and of their root.
     sa.Column("merged", Digest, index=True),
     sa.Column("root", Digest),
+)
+
+# A follower's hold. Retention spares the entries after `done_version`: those of `name`, or without one all.
+followers = sa.Table(
+    "followers",
+    metadata,
+    _owner("run_id", "runs", primary_key=True),
+    _required("uid", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text),
+    _required("done_version", sa.BigInteger),
+    _required("renewed_at", sa.Double),
+    _required("lease_secs", sa.Double),
 )
 
 # Every key that was ever signed for, until it has been deleted from the store. An object is pending

@@ -11,7 +11,9 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 from uvicorn.supervisors import Multiprocess
@@ -89,8 +91,23 @@ def _application(service: Service, admin_token: str) -> Observed:
         _log.error("answering 503, and deleting nothing: %s", service.pairing.problem)
     background.start(service)
     app = create_app(service, admin_token)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        _call_first(number, app.state.waiting.stop)
+    service.database.back_at = time.time()
     gc.freeze()  # or each full collection would go through all that the imports made
     return Observed(app, Budget(service.settings.memory_bytes))
+
+
+def _call_first(number: signal.Signals, action: Callable[[], None]) -> None:
+    """Uvicorn has set its handlers by now. It would tell the application only after the last request."""
+    handler = signal.getsignal(number)
+    assert callable(handler)
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        action()
+        handler(number, frame)
+
+    signal.signal(number, handle)
 
 
 def _worker(settings: Settings, admin_token: str) -> Observed:

@@ -1,4 +1,4 @@
-"""Finding, listing, adding, tagging and deleting entries."""
+"""Finding, listing, adding, updating, tagging and deleting entries."""
 
 import dataclasses
 import functools
@@ -9,9 +9,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry, Mode, Page, Selector
 from milepost_core.protocol.errors import CheckpointNotFound, InvalidRequest, TooLarge
-from milepost_core.protocol.fields import MAX_TAGS
+from milepost_core.protocol.fields import MAX_DOCUMENT_BYTES, MAX_METRICS, MAX_TAGS
+from milepost_core.protocol.following import EntryChange
 from milepost_core.protocol.guards import Guards
 from milepost_server.db.catalog import health, runs, scores
 from milepost_server.db.catalog.runs import RunKey
@@ -70,10 +72,21 @@ def listing(
     database: Database, run: RunKey, selector: Selector, cursor: int | None, limit: int, newest_first: bool
 ) -> Page[Entry]:
     with database.read() as sql:
-        query = _matching(sql, run, selector).where(*_in_history(selector))
-        bulky = (entries.c.metadata, entries.c.metrics)
-        rows, following = page(sql, query, entries.c.version, cursor, limit, newest_first, bulky)
-        return Page(describe(sql, run, rows), following)
+        return page_of(sql, run, selector, cursor, limit, newest_first)
+
+
+def page_of(
+    sql: sa.Connection,
+    run: RunKey,
+    selector: Selector,
+    cursor: int | None,
+    limit: int,
+    newest_first: bool = False,
+) -> Page[Entry]:
+    query = _matching(sql, run, selector).where(*_in_history(selector))
+    bulky = (entries.c.metadata, entries.c.metrics)
+    rows, following = page(sql, query, entries.c.version, cursor, limit, newest_first, bulky)
+    return Page(describe(sql, run, rows), following)
 
 
 def describe(sql: sa.Connection, run: RunKey, rows: Sequence[Any]) -> list[Entry]:
@@ -112,6 +125,33 @@ def insert(sql: sa.Connection, run: RunKey, values: Mapping[str, Any]) -> Any:
     row = sql.execute(_INSERT, {"run_id": run.id, **values}).one()
     scores.insert(sql, row)
     return row
+
+
+def rewrite(sql: sa.Connection, entry_id: int, values: Mapping[str, Any]) -> Any:
+    """Change an entry, and its scores with it. Returns its row."""
+    row = sql.execute(sa.update(entries).filter_by(id=entry_id).values(values).returning(entries)).one()
+    scores.reindex(sql, row)
+    return row
+
+
+def update(database: Database, run: RunKey, selector: Selector, wanted: EntryChange) -> tuple[Entry, bool]:
+    """Merge into an entry. Returns it, and whether retention is now due."""
+    with database.shared(run.project.id, run.name) as sql:
+        found = find(sql, run, selector)
+        metrics, metadata = found.metrics | wanted.metrics, found.metadata | wanted.metadata
+        if len(metrics) > MAX_METRICS:
+            raise TooLarge(
+                f"{run}@{found.version} would have {len(metrics):,} metrics, and may have {MAX_METRICS:,}"
+            )
+        if len(wire.dumps(metadata)) > MAX_DOCUMENT_BYTES:
+            raise TooLarge(f"the metadata of {run}@{found.version} would be over 1 MiB as JSON")
+        row = rewrite(sql, found.id, {"metrics": metrics, "metadata": metadata})
+        scores.note_late(sql, run, metrics.keys() - found.metrics.keys())
+        notes.note_entries(sql, run.id, [row.id])
+        rules = runs.retention_of(runs.row(sql, run))
+        if is_due := bool(rules.keep_best) and rules.metric in wanted.metrics:
+            runs.update(sql, run, retention_due_at=time.time())
+        return describe(sql, run, [row])[0], is_due
 
 
 def add_tags(sql: sa.Connection, run: RunKey, entry_id: int, names: Collection[str]) -> None:

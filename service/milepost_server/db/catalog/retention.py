@@ -8,9 +8,9 @@ import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import Notice, Prune, Retention, Verdict
 from milepost_core.protocol.errors import InvalidRequest
-from milepost_core.protocol.fields import MAX_BATCH, MAX_INT
+from milepost_core.protocol.fields import MAX_BATCH
 from milepost_server.db import tables
-from milepost_server.db.catalog import entries, health, runs, scores
+from milepost_server.db.catalog import entries, followers, health, runs, scores
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.retention_rules import UNRANKED, Candidate, judge
 from milepost_server.db.catalog.runs import RunKey
@@ -33,12 +33,12 @@ def prune(database: Database, run: RunKey, wanted: Prune) -> list[Verdict]:
             # A divergence takes some steps to confirm, and the last healthy checkpoint must outlast them.
             diverged_step = None if rules.keeps_everything() else health.diverged_at(sql, run, suspected=True)
             if wanted.dry_run:
-                return _judge(sql, run, rules, diverged_step, is_locked=False)[0]
+                return _judge(sql, run, rules, diverged_step, database.back_at, is_locked=False)[0]
         with database.shared(run.project.id, run.name) as sql:
             found = runs.row(sql, run)
             if (found.attempt, found.retention) != (before.attempt, before.retention):
                 continue
-            verdicts, due_at, ids = _judge(sql, run, rules, diverged_step, is_locked=True)
+            verdicts, due_at, ids = _judge(sql, run, rules, diverged_step, database.back_at, is_locked=True)
             if wanted.only is not None:
                 agreed = set(wanted.only)
                 verdicts = [
@@ -79,9 +79,15 @@ def after_commit(database: Database, run: RunKey, version: int) -> list[Notice]:
     return [Notice("no_metric_value", f"retention deletes nothing while {cause}")]
 
 
-def _is_quick(database: Database, run: RunKey, last_version: int) -> bool:
+def catch_up(database: Database, run: RunKey) -> None:
+    """Apply the run's own rules after a score has come or a hold has ended."""
+    if _is_quick(database, run):
+        enforce(database, run)
+
+
+def _is_quick(database: Database, run: RunKey, last_version: int | None = None) -> bool:
     """Judging reads every entry. With many, collection does it, so that a commit's cost stays flat."""
-    if last_version <= MAX_BATCH:
+    if last_version is not None and last_version <= MAX_BATCH:
         return True
     with database.read() as sql:
         later = sa.select(tables.entries.c.version).filter_by(run_id=run.id).offset(MAX_BATCH).limit(1)
@@ -102,7 +108,12 @@ def due(database: Database, project: ProjectKey) -> list[RunKey]:
 
 
 def _judge(
-    sql: sa.Connection, run: RunKey, rules: Retention, diverged_step: int | None, is_locked: bool
+    sql: sa.Connection,
+    run: RunKey,
+    rules: Retention,
+    diverged_step: int | None,
+    back_at: float,
+    is_locked: bool,
 ) -> tuple[list[Verdict], float | None, dict[int, int]]:
     """The verdicts, when to look again, and each version's row id."""
     table, tags = tables.entries.c, tables.tags.c
@@ -117,7 +128,9 @@ def _judge(
     )
     rows = sql.execute(sa.select(*columns).filter_by(run_id=run.id).order_by(table.version)).all()
     tagged = set(sql.scalars(sa.select(tags.entry_id).filter_by(run_id=run.id)))
-    score_of, awaited_after = _scores(sql, run, rules, rows, is_locked)
+    score_of, awaiting = _scores(sql, run, rules, rows, is_locked)
+    now = time.time()
+    held = followers.held_until(sql, run, rows, now, back_at, is_locked)
     displaced = runs.row(sql, run).holding.get("displaced", [])
     contested = {hold["attempt"] for hold in displaced if hold["heard"]}
     damaged = objects.damaged_entries(sql, run.project)
@@ -130,27 +143,43 @@ def _judge(
             score=score_of.get(row.id),
             name=row.name,
             forks=forks.get(row.version, ()),
-            awaits_score=row.id not in score_of and row.step is not None and row.step > awaited_after,
+            awaits_score=row.id in awaiting,
             contested=row.superseded_at is not None and row.attempt in contested,
+            held_until=held[row.id],
         )
         for row in rows
     ]
     last_healthy = health.last_healthy_version(sql, run, diverged_step)
-    verdicts, due_at = judge(candidates, rules, last_healthy, time.time())
+    verdicts, due_at = judge(candidates, rules, last_healthy, now)
     return verdicts, due_at, {row.version: row.id for row in rows}
 
 
 def _scores(
     sql: sa.Connection, run: RunKey, rules: Retention, rows: Sequence[Any], is_locked: bool
-) -> tuple[dict[int, float], int]:
-    """Each entry's value, and the step after which an entry that has none may still get one.
+) -> tuple[dict[int, float], set[int]]:
+    """Each entry's value, and the ids of the entries that have none and may still get one.
 
-    A value can come late only where the values come by the log, as they do from an evaluator.
+    A value can come late only where the values come by the log or by updates, as they do from an evaluator.
     """
     if not (rules.keep_best and rules.metric):
-        return {}, MAX_INT
+        return {}, set()
     logged = scores.logged(sql, run, rules.metric, keep=is_locked)
     values = scores.saved(sql, run, rules.metric) | logged
     newest = next((row.id for row in reversed(rows) if row.id in values and not row.superseded_at), None)
     last_logged = series.last_step(sql, run, rules.metric) if newest in logged else None
-    return values, MAX_INT if last_logged is None else last_logged
+    awaiting = set()
+    if last_logged is not None:
+        awaiting = {row.id for row in rows if row.step is not None and row.step > last_logged}
+    if rules.metric in runs.row(sql, run).late_metrics:
+        awaiting |= _unanswered(rows, values.keys() | scores.declined(sql, run, rules.metric))
+    return values, awaiting - values.keys()
+
+
+def _unanswered(rows: Sequence[Any], answered: set[int]) -> set[int]:
+    """Updates come in any order, so every entry waits for its own.
+
+    The exception is one such as an optimizer's state: its step has a value, and no entry of its name has.
+    """
+    scored = [row for row in rows if row.id in answered and not row.superseded_at]
+    steps, names = {row.step for row in scored} - {None}, {row.name for row in scored}
+    return {row.id for row in rows if row.step not in steps or row.name in names} - answered

@@ -24,10 +24,12 @@ class Candidate:
     name: str | None = None
     # The forks that would resume from it.
     forks: Sequence[str] = ()
-    # The metric comes by the log, which has not reached this step.
+    # The metric comes after the save, by the log or by an update, and has not come for this one.
     awaits_score: bool = False
     # Its job was displaced, and may still get the run back.
     contested: bool = False
+    # When the last hold of a follower that has not finished with it lapses, unless that is renewed.
+    held_until: float = 0
 
     @property
     def save_point(self) -> Hashable:
@@ -80,6 +82,8 @@ def _claims(
             yield candidate, f"the fork {fork} has yet to save", forever
         if candidate.contested:
             yield candidate, "its job may still get the run back", forever
+        if candidate.held_until:
+            yield candidate, "a follower holds it", candidate.held_until
         if unranked:
             yield candidate, UNRANKED, forever
         if candidate.superseded_at:
@@ -111,7 +115,7 @@ def _claims(
         yield candidate, f"among the best {rules.keep_best} by {rules.metric}", forever
     for candidate in history:
         if candidate.awaits_score:
-            yield candidate, f"its {rules.metric} may yet be logged", forever
+            yield candidate, f"its {rules.metric} may yet be logged or added", forever
         if (
             rules.keep_every_steps
             and candidate.step is not None

@@ -15,10 +15,14 @@ from milepost_core.protocol.fields import MAX_INT
 from milepost_core.protocol.guards import Guards
 from milepost_core.protocol.references import Address
 from milepost_server.db.catalog.projects import ProjectKey
-from milepost_server.db.database import Database
+from milepost_server.db.database import Database, announce
 from milepost_server.db.journal import notes
 from milepost_server.db.paging import page
 from milepost_server.db.tables import attempts, projects, runs, tags
+
+# The kind of topic that has a run's id as its key, and the columns that its followers wait on.
+TOPIC = "run"
+_FOLLOWED = {"last_version", "state", "name"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ def row(sql: sa.Connection, run: RunKey, lock: bool = False) -> Any:
 
 def update(sql: sa.Connection, run: RunKey, **values: Any) -> None:
     sql.execute(_UPDATE, {"run_id": run.id, **values})
+    if not _FOLLOWED.isdisjoint(values):
+        announce(sql, (TOPIC, run.id))
 
 
 def has_saved(database: Database, run: RunKey) -> bool:

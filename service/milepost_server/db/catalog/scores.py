@@ -1,12 +1,14 @@
-"""The value of a metric for each entry: the one saved with it, or else the one logged at its step."""
+"""The value of a metric for each entry: its own, saved or added later, or else the one logged at its step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import sqlalchemy as sa
 
 from milepost_core.protocol import wire
+from milepost_core.protocol.fields import MAX_METRICS
+from milepost_server.db.catalog import runs
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.journal import notes
 from milepost_server.db.paging import batches
@@ -17,11 +19,33 @@ _NAMES_LISTED = 20
 
 
 def insert(sql: sa.Connection, entry: Any) -> None:
-    """Index the metrics that an entry was saved with."""
+    """Index an entry's own metrics."""
     owners = {"entry_id": entry.id, "run_id": entry.run_id}
     rows = [owners | {"metric": metric, "value": float(value)} for metric, value in entry.metrics.items()]
     if ranked := [row for row in rows if not math.isnan(row["value"])]:
         sql.execute(sa.insert(scores), ranked)
+
+
+def reindex(sql: sa.Connection, entry: Any) -> None:
+    sql.execute(sa.delete(scores).filter_by(entry_id=entry.id))
+    insert(sql, entry)
+
+
+def note_late(sql: sa.Connection, run: RunKey, names: Collection[str]) -> None:
+    """Note that values of these metrics come after the save. The run remembers it, since entries go."""
+    found = runs.row(sql, run)
+    if new := set(names).difference(found.late_metrics):
+        # Of too many names, it forgets the oldest, but never the one that retention goes by.
+        ranked_by = runs.retention_of(found).metric
+        late = sorted([*found.late_metrics, *sorted(new)], key=lambda name: name == ranked_by)
+        runs.update(sql, run, late_metrics=late[-MAX_METRICS:])
+        notes.note_run(sql, run.id)
+
+
+def declined(sql: sa.Connection, run: RunKey, metric: str) -> set[int]:
+    """The ids of the entries whose own value is NaN."""
+    query = sa.select(entries.c.id, entries.c.metrics).filter_by(run_id=run.id).where(_unranked(metric))
+    return {row.id for row in sql.execute(query) if metric in row.metrics}
 
 
 def saved(sql: sa.Connection, run: RunKey, metric: str) -> dict[int, float]:
@@ -36,9 +60,10 @@ def logged(sql: sa.Connection, run: RunKey, metric: str, keep: bool = False) -> 
     `keep` stores the values with the entries. The bucket's copy of the telemetry lags, and without them the
     best checkpoint could look unscored after a recovery. That needs the project's lock.
     """
-    has_score = sa.exists().where(scores.c.entry_id == entries.c.id, scores.c.metric == metric)
     columns = ("id", "step", "name", "superseded_at", "metrics", "logged_metrics")
-    query = sa.select(*entries.c[columns]).filter_by(run_id=run.id).where(~has_score, entries.c.step >= 0)
+    query = (
+        sa.select(*entries.c[columns]).filter_by(run_id=run.id).where(_unranked(metric), entries.c.step >= 0)
+    )
     rows = [row for row in sql.execute(query.order_by(entries.c.version)) if metric not in row.metrics]
     history = [row for row in rows if row.superseded_at is None]
     at_step = series.values_at(sql, run, metric, [row.step for row in history])
@@ -76,3 +101,7 @@ def explain_absence(sql: sa.Connection, run: RunKey, metric: str) -> str:
         return f"{absent}, and the run has no other metric"
     more = f" and {len(names) - _NAMES_LISTED:,} more" * (len(names) > _NAMES_LISTED)
     return f"{absent}; the run has {', '.join(names[:_NAMES_LISTED])}{more}"
+
+
+def _unranked(metric: str) -> sa.ColumnElement[bool]:
+    return ~sa.exists().where(scores.c.entry_id == entries.c.id, scores.c.metric == metric)

@@ -23,7 +23,7 @@ ChunkLister: TypeAlias = Callable[[list[str]], list[set[str]]]
 _ENTRIES_AT_A_TIME = 32
 _HOLDING = ("attempt", "holding", "contested")
 # The fields of an entry that can change after its commit.
-_CHANGING = ("overtaken", "attempt", "logged_metrics")
+_CHANGING = ("overtaken", "attempt", "logged_metrics", "metrics", "metadata")
 
 
 def project(database: Database, uid: str, account: Account) -> ProjectKey:
@@ -185,8 +185,7 @@ def _restore_entries(
             entry_id = known.get((fields["version"], fields["manifest"])) or _insert(
                 sql, run, fields, needs[fields["manifest"]]
             )
-            changes = {name: fields[name] for name in _CHANGING if name in fields}
-            sql.execute(sa.update(tables.entries).filter_by(id=entry_id).values(changes))
+            entries.rewrite(sql, entry_id, {name: fields[name] for name in _CHANGING if name in fields})
             sql.execute(sa.delete(tables.tags).filter_by(entry_id=entry_id))
             entries.add_tags(sql, run, entry_id, fields["tags"])
 

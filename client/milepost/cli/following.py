@@ -1,0 +1,84 @@
+"""`milepost follow` and `milepost update`."""
+
+import contextlib
+import json
+import shlex
+import subprocess
+from typing import Annotated, Any
+
+import typer
+
+from milepost.cli.names import CheckpointName, RunName, spell
+from milepost.cli.remote import connect_to, resolve
+from milepost.cli.terminal import AsJson, note, report
+from milepost.cli.units import seconds
+from milepost.entry import reference
+from milepost.errors import InvalidRequest
+from milepost.recorder import RemoteCheckpointRecorder
+from milepost.run import ExperimentRun
+from milepost_core.protocol import wire
+from milepost_core.protocol.following import EntryChange
+from milepost_core.protocol.references import parse_metrics
+
+
+def follow(
+    run: RunName,
+    name: Annotated[str | None, typer.Option(help="Only checkpoints with this label.")] = None,
+    after: Annotated[int, typer.Option(help="Only versions after this one.")] = 0,
+    command: Annotated[
+        str | None, typer.Option("--exec", help="Run this for each, with project/run@N as its last argument.")
+    ] = None,
+    hold: Annotated[
+        bool, typer.Option("--hold", help="Keep each from retention until it is printed and --exec is done.")
+    ] = False,
+    timeout: Annotated[str | None, typer.Option(help="Fail if none comes for this long, such as 2h.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, one line for each.")] = False,
+) -> None:
+    """Print a run's checkpoints as they commit, until the run has ended."""
+    secs, words = seconds(timeout, "--timeout"), _words(command or "")
+    # Once the service has answered, the follower has the retry budget of a job.
+    connect_to(run).info()
+    with ExperimentRun(run, mode="read") as opened:
+        entries = RemoteCheckpointRecorder(opened).follow(name, after=after, hold=hold, timeout=secs)
+        with contextlib.closing(entries):
+            for entry in entries:
+                print(wire.dumps(entry).decode() if as_json else spell(entry), flush=True)
+                if words and (status := subprocess.call([*words, reference(entry)])):
+                    note(f"milepost: {words[0]} failed on {spell(entry)}, with exit status {status}")
+                    raise typer.Exit(1)
+        note(f"{run} has ended: {opened.info().state}.")
+
+
+def update(
+    checkpoint: CheckpointName,
+    metric: Annotated[list[str] | None, typer.Option(help="NAME=VALUE; may be given several times.")] = None,
+    metadata: Annotated[
+        list[str] | None, typer.Option(help="KEY=VALUE, as JSON or else as text; may be given several times.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Merge metrics and metadata into a checkpoint's entry, for @best and retention too."""
+    if not (metric or metadata):
+        raise InvalidRequest("say what to add: --metric NAME=VALUE, or --metadata KEY=VALUE")
+    given = {"metrics": parse_metrics(metric or []), "metadata": dict(map(_pair, metadata or []))}
+    wanted = wire.parse(EntryChange, given)
+    client, found = resolve(checkpoint)
+    entry = client.update(found.version, wanted)
+    report(as_json, entry, f"Updated {spell(entry)}.")
+
+
+def _words(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise InvalidRequest(f"--exec is not a command line: {error}") from None
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise InvalidRequest(f"metadata is given as KEY=VALUE, not {text!r}")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value
