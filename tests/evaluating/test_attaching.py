@@ -10,6 +10,7 @@ CRASH = """
 import sys, milepost
 run = milepost.ExperimentRun(sys.argv[1], mode="attach")
 run.log_metrics(1, {"late": 1})
+entries = milepost.RemoteCheckpointRecorder(run).follow(hold=True)
 raise RuntimeError("the evaluator has crashed")
 """
 
@@ -34,10 +35,13 @@ def test_an_attached_job_writes_and_ends_without_touching_the_state(trainer_stat
             evaluator.update(1, metrics={ending: 1})
             assert run.info().state == trainer_state
             if ending == "fail":
-                run.fail("the evaluator gave up")
+                with contextlib.suppress(InvalidRequest):
+                    run.fail("the evaluator gave up")
             elif ending == "raise":
                 raise ZeroDivisionError
-    assert forking.run([sys.executable, "-c", CRASH, run.name], forking.SERVICE).returncode == 1
+    crashed = forking.run([sys.executable, "-c", CRASH, run.name], forking.SERVICE)
+    assert crashed.stderr.endswith("the evaluator has crashed\n")
+    assert "a follower holds it" not in trainer.run.prune(dry_run=True)[0].reasons
 
     after = trainer.run.info()
     assert (after.state, after.reason, after.attempt) == (trainer_state, before.reason, 1)

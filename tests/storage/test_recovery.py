@@ -208,6 +208,7 @@ def test_records_have_the_fields_of_the_first_release_whatever_becomes_of_the_co
         return found
 
     added = {"holding", "contested", "job", "returned_to", "contact_at", "logged_metrics", "num_parts"}
+    added |= {"late_metrics"}
     service, recorder = new_service(), RemoteCheckpointRecorder(open_run())
     recorder.tag(recorder.record(1).version, "good")
     assert len(shapes(RELEASED)) == 5

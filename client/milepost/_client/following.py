@@ -6,6 +6,7 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Generator, Iterator
 
 from milepost._client.job import new_id
@@ -32,18 +33,23 @@ class Follower:
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
-        uid, pid = new_id(), os.getpid()
+        uid = new_id()
         hold = self._client.follow(self._name, self._after, uid, limit=0).hold
         assert hold is not None
         self._id = uid
+        # A generator that is still open at exit is closed too late to send a request.
+        release = weakref.finalize(self, self._release, uid, os.getpid())
         try:
             with self._client.renewing(self._renew, hold.lease_secs):
                 yield
         finally:
-            if os.getpid() == pid:  # a forked child has a copy of the loop, and no say in the hold
-                with self._renewing, contextlib.suppress(RecorderError):  # then it lapses
-                    self._id = None
-                    self._client.briefly().release_hold(uid)
+            release()
+
+    def _release(self, uid: str, pid: int) -> None:
+        if os.getpid() == pid:  # a forked child has a copy of the loop, and no say in the hold
+            with self._renewing, contextlib.suppress(RecorderError):  # then it lapses
+                self._id = None
+                self._client.briefly().release_hold(uid)
 
     def _next(self, timeout: float) -> Entry | None:
         deadline = time.monotonic() + timeout
