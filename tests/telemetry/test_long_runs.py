@@ -68,6 +68,22 @@ def test_a_sample_of_a_long_history_finds_the_step_that_the_whole_does(
     assert max(lengths) < 100_000
 
 
+@pytest.mark.parametrize("fate", ["sound", "rise", "nan"])
+def test_a_loss_among_the_metrics_is_sampled_alike(fate, any_database, open_run, project, monkeypatch):
+    run, history, lengths, find = open_run(), curve(fate, 77_777), [], divergence.find
+    loss = points.build(points.METRIC_ROW, *points.column(history, points.LOSS))
+    monkeypatch.setattr(
+        divergence, "find", lambda sample, **options: lengths.append(len(sample)) or find(sample, **options)
+    )
+    with contextlib.closing(Collector(any_database, project)) as collector:
+        database = collector.replica.database
+        key = runs.find(database, Address.parse(run.name))
+        series.write(database, key, None, {"train/loss": loss, "train_loss": loss[:1]})
+        with database.read() as sql:
+            assert health.diverged_at(sql, key) == (None if fate == "sound" else 77_777)
+    assert max(lengths) < 100_000
+
+
 def test_many_metric_names_a_step_make_few_requests():
     buffer = TelemetryBuffer()
     buffer.metrics.extend((step, {f"m{n}": float(step) for n in range(1001)}) for step in range(150))

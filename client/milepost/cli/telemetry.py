@@ -65,19 +65,36 @@ def _looks_like_file(source: str) -> bool:
 def _analyze_file(source: str, thresholds: Thresholds) -> Analysis:
     try:
         data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
-        points, warnings = reading.read_steps(data)
+        found = reading.read_history(data)
     except FileNotFoundError:
         raise NotFound(f"there is no file {source}; a run is named project/run") from None
     except (OSError, InvalidRequest) as error:
         raise InvalidRequest(f"{source}: {error}") from None
     if not data.strip():
         raise InvalidRequest(f"{source} is empty")
-    for warning in warnings:
+    for warning in found.warnings:
         note(f"milepost: {source}: {warning}")
-    return gradients.analyze(points, thresholds)
+    report = gradients.analyze(found.steps, thresholds, found.metrics)
+    if found.metrics and not (report.num_steps or report.loss_metric):
+        note(f"milepost: {source}: there is no grad_norm or training loss to check among its metrics")
+    return report
 
 
 def _print_report(report: Analysis, thresholds: Thresholds, run: str | None) -> None:
+    if report.loss_metric:
+        lines = {"steps": "no step records, so no gradient norms", "loss": f"the metric {report.loss_metric}"}
+    else:
+        lines = _checks(report, thresholds)
+    lines["divergence"] = f"FAILED: {report.divergence.reason}" if report.divergence else "none"
+    if run and report.last_healthy_version:
+        advice = f"; go back with `milepost rewind {run} --healthy`" * bool(report.divergence)
+        lines["last healthy"] = f"{run}@{report.last_healthy_version}{advice}"
+    elif run:
+        lines["last healthy"] = "no checkpoint"
+    print_fields(lines)
+
+
+def _checks(report: Analysis, thresholds: Thresholds) -> dict[str, str]:
     def verdict(holds: bool, failure: str) -> str:
         return "ok" if holds else f"FAILED: {failure}"
 
@@ -95,10 +112,4 @@ def _print_report(report: Analysis, thresholds: Thresholds, run: str | None) -> 
     )
     if thresholds.cap is not None:
         lines["cap"] = verdict(not report.max_exceeds_cap, f"a clipped norm is above {thresholds.cap:g}")
-    lines["divergence"] = f"FAILED: {report.divergence.reason}" if report.divergence else "none"
-    if run and report.last_healthy_version:
-        advice = f"; go back with `milepost rewind {run} --healthy`" * bool(report.divergence)
-        lines["last healthy"] = f"{run}@{report.last_healthy_version}{advice}"
-    elif run:
-        lines["last healthy"] = "no checkpoint"
-    print_fields(lines)
+    return lines

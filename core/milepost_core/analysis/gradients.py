@@ -1,10 +1,12 @@
 """The report on a run's gradient norms."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from milepost_core.analysis import divergence
+from milepost_core.analysis import divergence, losses
 from milepost_core.analysis.points import CLIPPED, NORM, Points, given
 from milepost_core.protocol.telemetry import Analysis, Spike, Thresholds
 
@@ -13,8 +15,9 @@ _CAP_TOLERANCE = 1e-6
 _VALUES_AT_A_TIME = 1 << 20
 
 
-def analyze(points: Points, thresholds: Thresholds) -> Analysis:
-    """Everything but `last_healthy_version`, which takes the catalog."""
+def analyze(points: Points, thresholds: Thresholds, metrics: Mapping[str, Points] = {}) -> Analysis:
+    """Everything but `last_healthy_version`, which takes the catalog. Records go before `metrics`."""
+    loss = None if len(points) else losses.pick({name: len(each) for name, each in metrics.items()})
     norms, clipped = points["values"][:, NORM], points["values"][:, CLIPPED]
     finite = norms[np.isfinite(norms)]
     has_clipped = given(clipped)
@@ -38,8 +41,9 @@ def analyze(points: Points, thresholds: Thresholds) -> Analysis:
         max_exceeds_cap=thresholds.cap is not None
         and bool((clipped > thresholds.cap + _CAP_TOLERANCE).any()),
         clipped_fraction=int((clipped < unclipped - _CLIP_TOLERANCE).sum()) / max(len(points), 1),
-        divergence=divergence.find(points, thresholds),
+        divergence=divergence.find(losses.as_records(metrics[loss]) if loss else points, thresholds),
         last_healthy_version=None,
+        loss_metric=loss,
     )
 
 

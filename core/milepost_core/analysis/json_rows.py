@@ -13,20 +13,23 @@ _FILLER = re.compile(r"(?:[\s,]++|(?:#|//)[^\n]*+)*+")
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple, strict=False)
 _WRAPPERS = ("items", "steps", "records", "data")
 _WRAPPED = re.compile(rf'\{{\s*"(?:{"|".join(_WRAPPERS)})"\s*:\s*(?=\[)')
+_LOG_HISTORY = re.compile(r'"log_history"\s*:\s*(?=\[)')
 
 
 def recognises(text: str) -> bool:
     return text[_skip(text, 0) :][:1] in ("[", "{", "")
 
 
+def is_trainer_state(text: str) -> bool:
+    return _wrapped(text, _LOG_HISTORY.search(text)) is not None
+
+
 def read(text: str, warnings: list[str]) -> Iterator[Row]:
     at = _skip(text, 0)
     line, counted, in_array = 1, 0, False
-    if wrapper := _WRAPPED.match(text, at):  # such as a page of the service's own answer
-        whole, end = _decode(text, at)
-        if _skip(text, end) == len(text) and not any(field_named(key) for key, _ in whole):
-            at = wrapper.end()
-            text = text[: _decode(text, at)[1]]
+    # Such as a page of the service's own answer, or the Trainer's state.
+    if (start := _wrapped(text, _WRAPPED.match(text, at) or _LOG_HISTORY.search(text))) is not None:
+        at, text = start, text[: _decode(text, start)[1]]
     while (at := _skip(text, at)) < len(text):
         line, counted = line + text.count("\n", counted, at), at
         if text[at] == ("]" if in_array else "["):
@@ -41,10 +44,19 @@ def read(text: str, warnings: list[str]) -> Iterator[Row]:
             warnings.append(cut_short(line))
             return
         if not isinstance(value, tuple):
-            raise wrong(line, f"each record must be an object with step and grad_norm, not {brief(value)}")
+            raise wrong(line, f"each record must be an object with a step, not {brief(value)}")
         yield line, value
     if in_array:
         raise wrong(line, "the array is never closed; the text may have been cut short")
+
+
+def _wrapped(text: str, key: re.Match[str] | None) -> int | None:
+    """Where the array after that key begins, if the text is one object that is not itself a record."""
+    if key is None or text[at := _skip(text, 0)] != "{":
+        return None
+    whole, end = _decode(text, at)
+    is_wrapper = _skip(text, end) == len(text) and not any(field_named(name) for name, _ in whole)
+    return key.end() if is_wrapper else None
 
 
 def _skip(text: str, at: int) -> int:

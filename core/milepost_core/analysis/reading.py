@@ -1,25 +1,22 @@
-"""Reads step records from a file or a request body, as people have them."""
+"""Reads step records and metrics from a file or a request body, as people have them."""
 
 import codecs
 import contextlib
-import decimal
 import itertools
-import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import orjson
 
-from milepost_core.analysis import csv_rows, json_rows
+from milepost_core.analysis import csv_rows, json_rows, metric_rows, rows
+from milepost_core.analysis.history import History
 from milepost_core.analysis.points import ABSENT, FIELDS, STEP_ROW, Points, build, in_order
-from milepost_core.analysis.rows import Row, field_named, wrong
+from milepost_core.analysis.rows import NoNorm, Row, field_named, wrong
 from milepost_core.protocol.errors import InvalidRequest, TooLarge
-from milepost_core.protocol.fields import MAX_INT, brief
+from milepost_core.protocol.fields import MAX_BATCH
 
-_BLANKS = {"", "null", "none", "nil", "na", "n/a", "#n/a", "<na>", "-"}
-_NUMBER = re.compile(r"[+-]?((\d++\.?\d*+|\.\d++)(e[+-]?\d{1,4})?|nan|inf|infinity)", re.ASCII)
 _SEPARATORS = b",;| \t\r\n[{"
 _SEPARATORS_PER_RECORD = 15
 _BYTE_ORDER_MARKS = {
@@ -28,6 +25,21 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+
+
+def read_history(data: bytes, limit: int | None = None) -> History:
+    """Rows that all have a `grad_norm` are step records and no more. Any others are read as metrics."""
+    with contextlib.suppress(NoNorm):
+        steps, warnings = read_steps(data, limit)
+        return History(steps, {}, warnings)
+    return History.of(*read_metrics(data, limit))
+
+
+def read_metrics(data: bytes, limit: int | None = None) -> tuple[dict[str, Points], list[str]]:
+    """Every column of numbers by its name, and warnings about what was left out."""
+    warnings: list[str] = []
+    found = _rows(_text(data), warnings, limit, as_metrics=True)
+    return metric_rows.collect(found, warnings, limit and MAX_BATCH), warnings
 
 
 def read_steps(data: bytes, limit: int | None = None) -> tuple[Points, list[str]]:
@@ -40,21 +52,30 @@ def read_steps(data: bytes, limit: int | None = None) -> tuple[Points, list[str]
     if (points := _read_exact(data)) is not None:
         _check_count(len(points), limit)
         return points, []
-    # Only ASCII matters here, so bytes of another encoding can do no harm.
+    if json_rows.is_trainer_state(text := _text(data)):
+        raise NoNorm("line 1: this is the Trainer's state, which holds metrics")
+    warnings: list[str] = []
+    return _collect(_rows(text, warnings, limit)), warnings
+
+
+def _text(data: bytes) -> str:
+    # Bytes of another encoding can spoil only a metric's name, where they show.
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
     text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace").replace("\ufeff", "").rstrip("\x00\x1a"))
     if "\x00" in text:
         raise InvalidRequest("this is not text; send JSON, JSON Lines or CSV, uncompressed")
-    warnings: list[str] = []
+    return text
+
+
+def _rows(text: str, warnings: list[str], limit: int | None, as_metrics: bool = False) -> Iterator[Row]:
     if json_rows.recognises(text):
-        rows = json_rows.read(text, warnings)
+        found = json_rows.read(text, warnings)
     else:
         _check_count(text.count("\n") - 1, limit)  # a table is read whole before its first row is given
-        rows = csv_rows.read(text, warnings)
-    points = _collect(itertools.islice(rows, limit))
-    if limit and next(rows, None):
+        found = csv_rows.read(text, warnings, as_metrics)
+    yield from itertools.islice(found, limit)
+    if limit and next(found, None):
         _check_count(limit + 1, limit)
-    return points, warnings
 
 
 def _check_count(count: int, limit: int | None) -> None:
@@ -81,45 +102,20 @@ def _read_exact(data: bytes) -> Points | None:
     return None
 
 
-def _collect(rows: Iterable[Row]) -> Points:
+def _collect(found: Iterable[Row]) -> Points:
     seen: dict[int, tuple[int, list[float]]] = {}
-    for line, pairs in rows:
+    for line, pairs in found:
         fields: dict[str, Any] = {}
         for key, value in pairs:
-            if (name := field_named(key)) and repr(fields.setdefault(name, value)) != repr(value):
-                raise wrong(line, f"{name} is given twice, as {brief(fields[name])} and {brief(value)}")
-        step = _step(fields.get("step"), line)
-        values = [_value(fields.get(name), name, line) for name in FIELDS]
-        if values[0] is ABSENT:
-            raise wrong(line, "grad_norm is missing or empty; write NaN if that is what it was")
+            if name := field_named(key):
+                rows.put_once(fields, name, value, line)
+        if rows.is_blank(fields.get(FIELDS[0])):
+            raise NoNorm.at(line)
+        step = rows.step(fields.get("step"), line)
+        values = [rows.number(fields.get(name), name, line) for name in FIELDS]
         first_line, first = seen.setdefault(step, (line, values))
         if first is not values and np.array(first).tobytes() != np.array(values).tobytes():
             raise wrong(
                 line, f"step {step} is also on line {first_line}, with other values; keep one of them"
             )
     return in_order(build(STEP_ROW, list(seen), [values for _, values in seen.values()]))
-
-
-def _step(value: Any, line: int) -> int:
-    text = _spelling(value)
-    if text in _BLANKS:
-        raise wrong(line, "step is missing or empty")
-    if _NUMBER.fullmatch(text):
-        number = decimal.Decimal(text)
-        if number.is_finite() and 0 <= number <= MAX_INT and number == int(number):
-            return int(number)
-    raise wrong(line, f"step must be a whole number from 0 up, not {brief(value)}")
-
-
-def _value(value: Any, name: str, line: int) -> float:
-    text = _spelling(value)
-    if text in _BLANKS:
-        return ABSENT
-    if not _NUMBER.fullmatch(text):
-        raise wrong(line, f"{name} must be a number, not {brief(value)}")
-    return math.nan if text.endswith("nan") else float(text)
-
-
-def _spelling(value: Any) -> str:
-    """Spreadsheets add an apostrophe, and word processors a real minus sign."""
-    return str(value).strip().removeprefix("'").replace("\u2212", "-").lower()

@@ -105,7 +105,10 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Analysis:
-    """`min`, `max` and `mean` are those of the finite gradient norms."""
+    """`min`, `max` and `mean` are those of the finite gradient norms.
+
+    `loss_metric` is the metric in which divergence was sought, for want of step records.
+    """
 
     num_steps: int
     min: float | None
@@ -120,6 +123,7 @@ class Analysis:
     clipped_fraction: float
     divergence: Divergence | None
     last_healthy_version: int | None
+    loss_metric: str | None = None
 
     def passes(self) -> bool:
         """Whether every check holds. Spikes alone fail none."""

@@ -81,13 +81,19 @@ def log_steps(
     body: Annotated[bytes, Depends(_body)],
     attempt: WritingTo = None,
 ) -> Response:
-    """Store step records, all or none. A step that is sent again replaces the one stored."""
+    """Store step records, all or none. A step that is sent again replaces the one stored.
+
+    Rows without a `grad_norm` are stored as metrics: `step,loss`, `metrics.csv` or `trainer_state.json`.
+    """
     key = _writing(caller, project, run)
-    records, warnings = reading.read_steps(body, _MAX_RECORDS)
-    if len(records):
+    found = reading.read_history(body, _MAX_RECORDS)
+    if len(found.steps):
         caller.note(key, attempt, lambda holding, writer: holding.train(writer, saves=False))
-    series.write(caller.database, key, attempt, {series.STEPS: records})
-    return answer(Received(len(records), warnings))
+    elif found.metrics:
+        last_step = max(int(each["step"][-1]) for each in found.metrics.values())
+        caller.note(key, attempt, lambda holding, writer: holding.log(writer, last_step))
+    series.write(caller.database, key, attempt, {series.STEPS: found.steps, **found.metrics})
+    return answer(Received(found.count(), found.warnings))
 
 
 @router.get(RUN + "/steps", response_model=Page[StepRecord])

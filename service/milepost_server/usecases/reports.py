@@ -20,9 +20,12 @@ _PAGE_POINTS = 20_000
 
 
 def analyze(database: Database, run: RunKey, thresholds: Thresholds) -> Analysis:
-    memory.claim(_ANALYSIS_BYTES * series.most_points(database, run, series.STEPS))
     with database.read() as sql:
-        report = gradients.analyze(series.read(sql, run, series.STEPS), thresholds)
+        name = series.judged(sql, run)
+    memory.claim(_ANALYSIS_BYTES * series.most_points(database, run, name))
+    with database.read() as sql:
+        metrics = {} if name == series.STEPS else {name: series.read(sql, run, name)}
+        report = gradients.analyze(series.read(sql, run, series.STEPS), thresholds, metrics)
         diverged_step = report.divergence.step if report.divergence else None
         return dataclasses.replace(
             report, last_healthy_version=health.last_healthy_version(sql, run, diverged_step)

@@ -26,14 +26,15 @@ def diverged_at(sql: sa.Connection, run: RunKey, suspected: bool = False) -> int
     Of a long history it takes the end, and an even sample of the rest. If the divergence falls into a gap
     of the sample, it samples that gap more closely, until it has the steps around the onset.
     """
-    firsts = series.block_starts(sql, run, series.first_broken_step(sql, run))
+    name = series.judged(sql, run)
+    firsts = series.block_starts(sql, run, name, series.first_broken_step(sql, run, name))
     tail = max(len(firsts) - _TAIL_BLOCKS, 0)
     picked = _spread(0, tail, _SAMPLE_BLOCKS) | set(range(tail, len(firsts)))
     for _ in range(_ROUNDS):
         order = sorted(picked)
         starts = [firsts[at] for at in order]
         weigh = functools.partial(_weigh, starts, order) if len(order) < len(firsts) else None
-        found = divergence.find(series.read_blocks(sql, run, starts), suspected=suspected, weigh=weigh)
+        found = divergence.find(series.read_blocks(sql, run, name, starts), suspected=suspected, weigh=weigh)
         if found is None:
             return None
         # The blocks on either side of the onset, and all that lie between them.

@@ -12,10 +12,8 @@ from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import state_of
 from milepost_server.db.database import Database
 from milepost_server.db.tables import attempts, blocks, entries, holds, objects, projects, runs, uploads
-from milepost_server.db.telemetry.series import REACH, STEPS
+from milepost_server.db.telemetry.series import REACH, STEPS, row_type, training_losses
 
-# Where a run's loss may be, the better place last: a series, its rows, and the column in them.
-_LOSSES = (("loss", points.METRIC_ROW, 0), (STEPS, points.STEP_ROW, points.LOSS))
 _TAIL_POINTS = 128
 
 
@@ -115,13 +113,25 @@ def _last_steps(sql: sa.Connection, project: ProjectKey) -> dict[int, int]:
 
 
 def _last_losses(sql: sa.Connection, project: ProjectKey) -> dict[int, float | str]:
-    losses = {}
-    for name, row_type, index in _LOSSES:
-        for run_id, until, data in sql.execute(_tails(project, name, _TAIL_POINTS * row_type.itemsize)):
-            steps, values = points.column(np.frombuffer(data, row_type), index)
-            if len(values := values[steps <= until]):
-                losses[run_id] = wire.number(values[-1])
+    """That of a run's step records, or else the training loss among its metrics."""
+    losses = _last_values(sql, project, STEPS, points.LOSS)
+    named = sa.select(blocks.c.series).distinct().where(blocks.c.run_id.in_(_living(project)))
+    chosen = training_losses(
+        sql, _living(project), sql.scalars(named.where(blocks.c.series.icontains("loss"))).all()
+    )
+    for name in set(chosen.values()):
+        found = _last_values(sql, project, name, 0)
+        losses = {run_id: value for run_id, value in found.items() if chosen.get(run_id) == name} | losses
     return losses
+
+
+def _last_values(sql: sa.Connection, project: ProjectKey, name: str, index: int) -> dict[int, float | str]:
+    last, row = {}, row_type(name)
+    for run_id, until, data in sql.execute(_tails(project, name, _TAIL_POINTS * row.itemsize)):
+        steps, values = points.column(np.frombuffer(data, row), index)
+        if len(values := values[steps <= until]):
+            last[run_id] = wire.number(values[-1])
+    return last
 
 
 def _tails(project: ProjectKey, name: str, size: int) -> sa.Executable:

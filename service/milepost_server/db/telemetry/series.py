@@ -5,14 +5,15 @@ A chart of a long run reads only the extremes, and a step logged twice is stored
 
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
-from milepost_core.analysis import thinning
+from milepost_core.analysis import losses, thinning
 from milepost_core.analysis.points import LOSS, METRIC_ROW, STEP_ROW, Points, column, in_order
 from milepost_core.protocol.errors import TooLarge
 from milepost_core.protocol.fields import MAX_INT
@@ -93,19 +94,61 @@ def read(sql: sa.Connection, run: RunKey, name: str, view: View = _EVERYTHING) -
     return _join(name, view, sql.execute(_select(run, name, view, blocks.c.points)).all())
 
 
-def block_starts(sql: sa.Connection, run: RunKey, last_step: int) -> list[int]:
-    """Where each block of step records in the history begins, up to that step. It reads only the index."""
-    query = _select(run, STEPS, View(0, last_step)).with_only_columns(blocks.c.first_step).order_by(None)
+def judged(sql: sa.Connection, run: RunKey) -> str:
+    """The series that the rule for divergence reads: the step records, or without any the training loss."""
+    if last_step(sql, run, STEPS) is not None:
+        return STEPS
+    return training_losses(sql, [run.id], metric_names(sql, run)).get(run.id, STEPS)
+
+
+def training_losses(sql: sa.Connection, run_ids: Any, names: Iterable[str]) -> dict[int, str]:
+    """For each of these runs, which of these metrics is its training loss, if any is."""
+    sizes: dict[int, dict[str, int]] = defaultdict(dict)
+    query = (
+        sa.select(blocks.c.run_id, blocks.c.series, sa.func.sum(sa.func.length(blocks.c.points)))
+        .select_from(_BLOCKS)
+        .where(blocks.c.run_id.in_(run_ids), blocks.c.first_step <= attempts.c.last_step)
+        .group_by(blocks.c.run_id, blocks.c.series)
+    )
+    for batch in batches(list(filter(losses.is_training_loss, names))):
+        for run_id, name, size in sql.execute(query.where(blocks.c.series.in_(batch))):
+            sizes[run_id][name] = size
+    return {run_id: name for run_id, own in sizes.items() if (name := losses.pick(own))}
+
+
+def block_starts(sql: sa.Connection, run: RunKey, name: str, last_step: int) -> list[int]:
+    """Where each block of a series in the history begins, up to that step. It reads only the index."""
+    query = _select(run, name, View(0, last_step)).with_only_columns(blocks.c.first_step).order_by(None)
     return sorted(set(sql.scalars(query)))
 
 
-def read_blocks(sql: sa.Connection, run: RunKey, starts: Sequence[int]) -> Points:
-    query = _select(run, STEPS, _EVERYTHING, blocks.c.points).where(blocks.c.first_step.in_(starts))
-    return _join(STEPS, _EVERYTHING, sql.execute(query).all())
+def read_blocks(sql: sa.Connection, run: RunKey, name: str, starts: Sequence[int]) -> Points:
+    """As step records, even if the series is a loss among the metrics."""
+    query = _select(run, name, _EVERYTHING, blocks.c.points).where(blocks.c.first_step.in_(starts))
+    return _as_records(_join(name, _EVERYTHING, sql.execute(query).all()))
 
 
-def first_broken_step(sql: sa.Connection, run: RunKey) -> int:
+def first_broken_step(sql: sa.Connection, run: RunKey, name: str) -> int:
     """The first step in the history whose loss is not finite, or else the highest that there can be."""
+    for view in _marked_records(sql, run) if name == STEPS else _marked_values(sql, run, name):
+        # A later attempt may have logged those steps again.
+        if (step := _broken_step(_as_records(read(sql, run, name, view)))) is not None:
+            return step
+    return MAX_INT
+
+
+def _marked_values(sql: sa.Connection, run: RunKey, name: str) -> list[View]:
+    """A metric's blocks have no mark, but their extremes include any value that is not finite."""
+    rows = sql.execute(
+        _select(run, name, _EVERYTHING, blocks.c.first_step, blocks.c.last_step, blocks.c.extremes)
+    ).all()
+    extremes = np.frombuffer(b"".join(row.extremes for row in rows), METRIC_ROW)
+    owners = np.repeat(np.arange(len(rows)), [len(row.extremes) // METRIC_ROW.itemsize for row in rows])
+    marked = np.unique(owners[~np.isfinite(extremes["values"][:, 0])])
+    return [View(*span) for span in sorted((rows[at].first_step, rows[at].last_step) for at in marked)]
+
+
+def _marked_records(sql: sa.Connection, run: RunKey) -> Iterator[View]:
     marked = (
         sa.select(blocks.c.broken_step, blocks.c.last_step)
         .select_from(_BLOCKS)
@@ -119,11 +162,8 @@ def first_broken_step(sql: sa.Connection, run: RunKey) -> int:
     while row := sql.execute(
         marked.where(blocks.c.broken_step > after).order_by(blocks.c.broken_step).limit(1)
     ).first():
-        # A later attempt may have logged those steps again.
-        if (step := _broken_step(read(sql, run, STEPS, View(*row)))) is not None:
-            return step
+        yield View(*row)
         after = row.broken_step
-    return MAX_INT
 
 
 def most_points(database: Database, run: RunKey, name: str) -> int:
@@ -322,9 +362,13 @@ def _merge(sql: sa.Connection, series: dict[str, Any], points: Points, is_copied
     return not firsts
 
 
+def _as_records(points: Points) -> Points:
+    return points if points.dtype == STEP_ROW else losses.as_records(points)
+
+
 def _broken_step(points: Points) -> int | None:
-    steps, losses = column(points, LOSS)
-    return next(iter(steps[~np.isfinite(losses)].tolist()), None)
+    steps, values = column(points, LOSS)
+    return next(iter(steps[~np.isfinite(values)].tolist()), None)
 
 
 def _block(points: Points, uncopied_from: int | None) -> dict[str, Any]:
