@@ -26,6 +26,7 @@ FORMS = {
     "as typed": "Loss per step\n\n Step , LOSS , val/acc\n1, 2.5, -\n# note\n1e3,NaN,.75\n",
     "german spreadsheet": "sep=;\r\nstep;loss;val/acc;\r\n1;2,5;;\r\n1.000;NaN;0,75;\r\n".encode("utf-16"),
     "pandas": ",global_step,loss,val/acc\n0,1.0,2.5,\n1,1000.0,nan,0.75\n",
+    "copied from Markdown": f"```csv\n{TABLE}```\n",
     "numpy": "# step loss val/acc\n1 2.5 -\n1000 nan 0.75\n",
     "our own export": "name,step,value\nloss,1,2.5\nloss,1000,NaN\nval/acc,1000,0.75\n",
     "lines": "\n".join(map(json.dumps, ROWS)).replace('"val/acc": 0.75', '"val": {"acc": 0.75}'),

@@ -110,6 +110,8 @@ def test_what_is_not_whole_is_left_out_with_its_reason(name, source):
     save(source / "tmp-checkpoint-5/model.pt")
     save(source / "checkpoint-6/model.pt")
     (source / "checkpoint-6/trainer_state.json").write_text('{"global_st')
+    save(source / "checkpoint-7/model.pt")
+    (source / "checkpoint-7/optimizer.pt").symlink_to(source / "gone")
     reasons = {each.path: each.reason for each in import_run(source, name).skipped}
     assert stored(name) == [("ckpt_1.pt", 1)]
     for path, words in {
@@ -118,6 +120,7 @@ def test_what_is_not_whole_is_left_out_with_its_reason(name, source):
         "checkpoint-4": "1 of the 2 shards",
         "tmp-checkpoint-5": "temporary",
         "checkpoint-6": "cut short",
+        "checkpoint-7": "cannot be read",
     }.items():
         assert words in reasons[f"old/{path}"]
 
@@ -183,7 +186,7 @@ def test_a_file_that_changes_on_the_way_stops_the_import(name, source):
 def test_retention_is_announced_and_what_it_took_is_not_added_again(name, source):
     ExperimentRun(name, retention=Retention(keep_last=1, keep_best=1, metric="val_loss")).finish()
     save_steps(source, 1, 2, 3)
-    (source / "metrics.csv").write_text("step,val_loss\n1,0.1\n2,0.5\n3,0.4\n")
+    (source / "scores.csv").write_text("step,val_loss\n1,0.1\n2,0.5\n3,0.4\n")
     assert "keep_last=1" in import_run(source, name, dry_run=True).warnings[0]
     assert import_run(source, name).warnings[-1].endswith("old/ckpt_2.pt")
     assert {each.outcome for each in import_run(source, name).checkpoints} == {"known"}

@@ -120,6 +120,8 @@ def _check_whole(store: Store, group: Group) -> None:
     check_names(list(group.members))
     if _TEMPORARY.fullmatch(group.name) or any(map(_UNFINISHED.fullmatch, group.members)):
         raise InvalidRequest("it is marked as temporary or unfinished")
+    if not group.is_above_others and any(each.startswith(f"{group.path}/") for each in store.unreadable):
+        raise InvalidRequest("a part of it cannot be read")
     shards = defaultdict(list)
     for name in group.members:
         if match := names.SHARD.search(name):

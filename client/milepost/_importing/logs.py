@@ -1,5 +1,6 @@
 """The history that a source's logs hold, with each metric under one name."""
 
+import contextlib
 import json
 import posixpath
 import re
@@ -21,8 +22,9 @@ from milepost_core.analysis.points import Points, in_order
 from milepost_core.protocol import wire
 from milepost_core.protocol.fields import MetricName
 
-# Other tables and JSON Lines are more likely to be data than logs.
-_TABLE = re.compile(r".*(metric|loss|log|history|progress|result|stat|scalar|step).*\.(csv|tsv|jsonl)", re.I)
+_TABLE = re.compile(r".*\.(csv|tsv|jsonl)", re.IGNORECASE)
+_LOG = re.compile(r"(?<![a-z])(metrics?|loss(es)?|logs?|history|progress|scalars)(?![a-z])", re.IGNORECASE)
+_SAMPLE_BYTES = 64 << 10
 _SPLIT = re.compile(r"train|training|val|valid|validation|test|dev|eval([-_].*)?", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
 # How the Trainer renames what it logs, for TensorBoard.
@@ -42,8 +44,11 @@ def find(store: Store, within_checkpoints: Collection[str]) -> list[str]:
 
     def is_log(path: str) -> bool:
         name = posixpath.basename(path)
-        is_table = (name == path and path not in within_checkpoints) or _TABLE.fullmatch(name)
-        return not name.startswith(".") and bool(is_events(path) or name == STATE or is_table)
+        if name.startswith("."):
+            return False
+        if is_events(path) or name == STATE or (name == path and path not in within_checkpoints):
+            return True
+        return bool(_TABLE.fullmatch(name) and (_LOG.search(name) or _has_loss(store, path)))
 
     return sorted(filter(is_log, store.files), key=names.natural)
 
@@ -107,6 +112,15 @@ def agree(ours: Points, theirs: Points) -> np.ndarray:
     return np.asarray(close.all(axis=1))
 
 
+def _has_loss(store: Store, path: str) -> bool:
+    """A table of another name may be a large data set, so only its first rows are read."""
+    with contextlib.suppress(InvalidRequest, OSError), store.opened(path) as source:
+        head = source.head(_SAMPLE_BYTES)
+        series, _ = reading.read_metrics(head if len(head) == source.size else head.rpartition(b"\n")[0])
+        return any("loss" in name.lower() for name in series)
+    return False
+
+
 def _newest_states(store: Store, paths: Sequence[str]) -> list[str]:
     """Each of the Trainer's states repeats the log of the one before, so most need not be read closely."""
     newest: list[str] = []
@@ -114,8 +128,10 @@ def _newest_states(store: Store, paths: Sequence[str]) -> list[str]:
     for path in paths:
         try:
             rows = list(json.loads(store.read(path), parse_constant=str)["log_history"])
-        except (ValueError, LookupError, TypeError, RecursionError, OSError):
-            continue  # it has no log, or is reported with its checkpoint
+        except (LookupError, TypeError):
+            continue  # it has no log
+        except (ValueError, RecursionError, OSError):
+            rows = [path]  # the close reading says what is wrong
         if newest and rows[: len(last)] == last:
             newest.pop()
         newest.append(path)

@@ -28,6 +28,7 @@ class Store(abc.ABC):
     """Its files go by relative paths that begin with the source's own name, which may hold a step."""
 
     files: dict[str, File]
+    unreadable: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def opened(self, path: str) -> contextlib.AbstractContextManager[Source]:
@@ -58,15 +59,14 @@ class Store(abc.ABC):
 
 
 class Folder(Store):
-    """A link is followed if it leads out of the folder. Otherwise its target is found anyway."""
+    """Links are followed, except those that only give their neighbour a second name."""
 
     def __init__(self, given: str, report: ImportReport) -> None:
         root = Path(os.path.abspath(os.path.expanduser(given)))
         if not given or not root.exists():
             raise NotFound(f"there is no folder or file {given}")
         self._parent, self._report, self.files = root.parent, report, {}
-        self._walked = {root.resolve()}
-        self._walk(root, root.name)
+        self._walk(root, root.name, ())
 
     @contextlib.contextmanager
     def opened(self, path: str) -> Iterator[Source]:
@@ -79,7 +79,7 @@ class Folder(Store):
     def _place(self, path: str, target: Path) -> None:
         target.symlink_to(self._parent / path)
 
-    def _walk(self, place: Path, path: str) -> None:
+    def _walk(self, place: Path, path: str, above: tuple[Path, ...]) -> None:
         try:
             if stat.S_ISREG((seen := place.stat()).st_mode):
                 self.files[path] = _file(seen)
@@ -87,27 +87,22 @@ class Folder(Store):
             inner = sorted(place.iterdir())
         except OSError as error:
             self._report.skip(path, f"it cannot be read: {error.strerror}")
+            self.unreadable += (path,)
             return
+        above = (*above, place.resolve())
         for each in inner:
-            if not (each.is_symlink() and self._is_alias(each, f"{path}/{each.name}")):
-                self._walk(each, f"{path}/{each.name}")
+            if each.is_symlink() and _is_alias(each, above):
+                self._report.skip(f"{path}/{each.name}", f"it is a link to {os.readlink(each)}")
+            else:
+                self._walk(each, f"{path}/{each.name}", above)
 
-    def _is_alias(self, link: Path, path: str) -> bool:
-        """Such as `latest` or `last.ckpt`. Any other link to a file may be a part of a checkpoint."""
-        target = Path(os.path.realpath(link))
-        if link.is_dir():
-            is_alias = any(
-                target.is_relative_to(each) or each.is_relative_to(target) for each in self._walked
-            )
-            if not is_alias:
-                self._walked.add(target)
-        else:
-            is_alias = (
-                target.parent == link.parent.resolve() and link.suffix == target.suffix and target.exists()
-            )
-        if is_alias:
-            self._report.skip(path, f"it is a link to {os.readlink(link)}")
-        return is_alias
+
+def _is_alias(link: Path, above: tuple[Path, ...]) -> bool:
+    """Such as `latest`, `last.ckpt`, or a loop. Any other link may be a part of a checkpoint."""
+    target = Path(os.path.realpath(link))
+    if link.is_dir():
+        return target.parent == above[-1] or any(each.is_relative_to(target) for each in above)
+    return target.parent == above[-1] and link.suffix == target.suffix and target.exists()
 
 
 def require(library: str, extra: str, purpose: str) -> None:

@@ -52,7 +52,7 @@ def read(text: str, warnings: list[str]) -> Iterator[Row]:
 
 def _wrapped(text: str, key: re.Match[str] | None) -> int | None:
     """Where the array after that key begins, if the text is one object that is not itself a record."""
-    if key is None or text[at := _skip(text, 0)] != "{":
+    if key is None or not text.startswith("{", at := _skip(text, 0)):
         return None
     whole, end = _decode(text, at)
     is_wrapper = _skip(text, end) == len(text) and not any(field_named(name) for name, _ in whole)
@@ -67,5 +67,7 @@ def _decode(text: str, at: int) -> tuple[Any, int]:
     try:
         return _DECODER.raw_decode(text, at)
     except (ValueError, RecursionError) as error:
-        cause = error.msg if isinstance(error, json.JSONDecodeError) else "a value is too long or too deep"
+        cause = "a value is too long or too deep"
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"{error.msg}, on line {error.lineno}"
         raise wrong(text.count("\n", 0, at) + 1, f"the record is not valid JSON ({cause})") from None

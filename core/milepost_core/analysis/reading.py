@@ -17,6 +17,8 @@ from milepost_core.analysis.rows import NoNorm, Row, field_named, wrong
 from milepost_core.protocol.errors import InvalidRequest, TooLarge
 from milepost_core.protocol.fields import MAX_BATCH
 
+# The lines around text that was copied out of Markdown.
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _SEPARATORS = b",;| \t\r\n[{"
 _SEPARATORS_PER_RECORD = 15
 _BYTE_ORDER_MARKS = {
@@ -64,7 +66,7 @@ def _text(data: bytes) -> str:
     text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace").replace("\ufeff", "").rstrip("\x00\x1a"))
     if "\x00" in text:
         raise InvalidRequest("this is not text; send JSON, JSON Lines or CSV, uncompressed")
-    return text
+    return _FENCE.sub("", text)
 
 
 def _rows(text: str, warnings: list[str], limit: int | None, as_metrics: bool = False) -> Iterator[Row]:
