@@ -56,23 +56,23 @@ def assemble(settings: Settings, pair: bool = True) -> Iterator[Service]:
         Database(url.get_secret_value() if url else settings.data_dir / "milepost.db")
     ) as database:
         urls = OwnUrls(installation.install(database).signing_key)
-        store = _open_store(settings, urls)
+        store = open_store(settings, urls)
         service = Service(settings, database, store, Pairing(database, store), urls)
         if pair:
             service.pairing.check()
         yield service
 
 
-def _open_store(settings: Settings, urls: OwnUrls) -> Store:
+def open_store(settings: Settings, urls: OwnUrls, read_only: bool = False) -> Store:
     url = urlsplit(settings.storage_url or "")
     if url.scheme == "s3" and url.netloc:
         from milepost_server.storage.s3 import S3Store  # boto3 takes a while to import
 
-        return S3Store(url.netloc, url.path.strip("/"), settings)
+        return S3Store(url.netloc, url.path.strip("/"), settings, read_only)
     if settings.s3_endpoint or settings.s3_public_endpoint:
         raise InvalidRequest("an S3 endpoint is set, so MILEPOST_STORAGE_URL must be s3://BUCKET/PREFIX")
     if settings.storage_url is None:
-        return FolderStore(settings.data_dir / "blobs", urls)
+        return FolderStore(settings.data_dir / "blobs", urls, read_only)
     if url.scheme == "file" and not url.netloc and url.path.startswith("/"):
-        return FolderStore(Path(url2pathname(url.path)), urls)
+        return FolderStore(Path(url2pathname(url.path)), urls, read_only)
     raise InvalidRequest("MILEPOST_STORAGE_URL must be s3://BUCKET/PREFIX or file:///FOLDER")

@@ -17,10 +17,18 @@ PUBLIC = {
     *("openapi", "get_docs"),
     *("get_page", "get_asset", "get_session", "end_session"),
 }
-SIGNED = {"put_object", "get_object", "get_recoded"}
+SIGNED = {"follow_link", "put_object", "get_object", "get_recoded"}
 OF_NO_PROJECT = {"list_projects", "summarize_projects", "issue_ticket", "start_session"}
 # Beside every GET, what a read token may do: it must be able to load.
-READS = {"take_lease", "renew_lease", "end_lease", "locate_chunks", "inspect_chunk", *OF_NO_PROJECT}
+READS = {
+    "make_link",
+    "take_lease",
+    "renew_lease",
+    "end_lease",
+    "locate_chunks",
+    "inspect_chunk",
+    *OF_NO_PROJECT,
+}
 ADMINS = {"create_token", "list_tokens", "revoke_token", "delete_run"}
 PLACEHOLDERS = {"run": "run", "tag": "t", "digest": "ab" * 32} | dict.fromkeys(
     ("ref", "version", "before", "after", "part"), "1"
@@ -63,7 +71,11 @@ def test_every_route_holds_against_every_token_that_should_not_pass(any_database
     for method, path, name in routes:
         values = PLACEHOLDERS | {"project": project}
         url = re.sub(r"{(\w+)}", lambda match, values=values: values.get(match[1], "0123456789ab"), path)
-        url += "?expires=9999999999&size=2&checksum=AAAAAA==&signature=0" if name in SIGNED else "?name=x"
+        url += (
+            "?expires=9999999999&size=2&checksum=AAAAAA==&signature=0&run_id=0"
+            if name in SIGNED
+            else "?name=x"
+        )
 
         def ask(token, method=method, url=url, name=name):
             body = None if method in ("GET", "HEAD", "DELETE") else BODIES.get(name, {})

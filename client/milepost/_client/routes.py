@@ -222,7 +222,8 @@ class RunClient(ServiceClient):
         return self._call(Lease, "POST", f"{self._path}/leases", selector, format=max(FORMATS))
 
     def link(self, version: int, wanted: NewLink) -> Link:
-        return self._call(Link, "POST", f"{self._entry(version)}/links", wanted)
+        made = self._call(Link, "POST", f"{self._entry(version)}/links", wanted)
+        return Link(f"{self.url}/{made.path}", made.path, made.expires_at)
 
     def renew_lease(self, lease: str) -> None:
         self._request("PUT", f"{_project(self.address.project)}/leases/{lease}")

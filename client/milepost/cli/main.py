@@ -6,7 +6,21 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli import changing, listing, login, moving, quota, service, spool, telemetry, tokens, ui
+from milepost.cli import (
+    changing,
+    following,
+    importing,
+    listing,
+    login,
+    moving,
+    pulling,
+    quota,
+    service,
+    spool,
+    telemetry,
+    tokens,
+    ui,
+)
 from milepost.errors import AuthError, InvalidRequest, NotFound, RecorderError, ServiceUnavailable
 from milepost_core.engine import codec
 
@@ -20,7 +34,11 @@ app.command()(ui.ui)
 app.command()(listing.ls)
 app.command()(listing.show)
 app.command()(moving.push)
-app.command()(moving.pull)
+app.command()(pulling.pull)
+app.command()(pulling.link)
+app.command("import")(importing.import_)
+app.command()(following.follow)
+app.command()(following.update)
 app.command()(listing.diff)
 app.command()(listing.du)
 app.command()(quota.quota)

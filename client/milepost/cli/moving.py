@@ -1,4 +1,4 @@
-"""`milepost push` and `milepost pull`."""
+"""`milepost push`."""
 
 import time
 from pathlib import Path
@@ -12,13 +12,10 @@ from milepost._progress import progress
 from milepost._queue.disk import Disk
 from milepost._save.cache import Cache
 from milepost._save.saver import ClientSave, Saver
-from milepost.cli.names import CheckpointName, RunName, spell
-from milepost.cli.remote import connect, resolve
-from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, warn
+from milepost.cli.names import RunName, spell
+from milepost.cli.remote import connect
+from milepost.cli.terminal import AsJson, note, print_json, warn
 from milepost.cli.units import size
-from milepost.errors import InvalidRequest
-from milepost.recorder import RemoteCheckpointRecorder
-from milepost.run import ExperimentRun
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import detail_of
 from milepost_core.files import local
@@ -60,29 +57,3 @@ def push(
             note(f"{file.name}: {file.note}" + "; stored as plain bytes" * (file.format is None))
     sizes = f"{size(entry.full_bytes)} with {entry.num_tensors} tensor(s)"
     print(f"{spell(entry)}: {sizes}, which added {size(entry.stored_bytes)} to the store")
-
-
-def pull(
-    checkpoint: CheckpointName,
-    folder: Annotated[Path, typer.Argument(help="Where its files go.")] = Path(),
-    keys: Annotated[
-        list[str] | None, typer.Option("--keys", help="Only these tensors, by glob, as safetensors.")
-    ] = None,
-    yes: Yes = False,
-    as_json: AsJson = False,
-) -> None:
-    """Write a checkpoint's files into a folder. A record becomes a safetensors file."""
-    _, found = resolve(checkpoint)
-    with ExperimentRun(found.run, mode="read") as run:
-        recorder = RemoteCheckpointRecorder(run)
-        try:
-            entry = recorder.load_files(folder, version=found.version, keys=keys or None, overwrite=yes)
-        except InvalidRequest as error:
-            if error.code != "file_exists":
-                raise
-            confirm(f"{error}. Overwrite it, and any others?", yes)
-            entry = recorder.load_files(folder, version=found.version, keys=keys or None, overwrite=True)
-    if as_json:
-        print_json({**vars(found), "tensor_names": entry.tensor_names, "files": entry.files})
-    else:
-        print(f"Wrote {spell(entry)} to {folder}")

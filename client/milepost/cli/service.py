@@ -7,8 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from milepost._client import settings
-from milepost.cli.terminal import AsJson, note, print_json, report
+from milepost.cli.pulling import Exclude, Files
+from milepost.cli.terminal import AsJson, note, print_json, print_table, report, warn
+from milepost.cli.units import size
 from milepost.errors import InvalidRequest
+from milepost_core.files.globs import FileFilter
 
 admin = typer.Typer(no_args_is_help=True, help="Maintenance. Run it with the service's own settings.")
 
@@ -86,6 +89,40 @@ def copy(
     report(
         as_json, done, "copied {objects:,} object(s) of {bytes:,} bytes, and {rows:,} row(s)".format(**done)
     )
+
+
+@admin.command()
+def extract(
+    checkpoint: Annotated[
+        str | None, typer.Argument(help="Such as project/run@12. Without one, list what the store has.")
+    ] = None,
+    folder: Annotated[Path, typer.Argument(help="Where its files go.")] = Path(),
+    files: Files = None,
+    exclude: Exclude = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Overwrite files that exist.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a checkpoint's files from the store alone, with no service and no database. It only reads."""
+    found, damaged = _commands().extract(checkpoint, folder, FileFilter.of(files, exclude), yes)
+    for key in damaged:
+        warn(f"the journal entry {key} is damaged, so what it describes may be missing or out of date")
+    if as_json:
+        print_json(found[0] if checkpoint else found)
+    elif checkpoint:
+        print(f"Wrote {found[0].run}@{found[0].version} to {folder}")
+    else:
+        rows = [
+            (
+                f"{e.run}@{e.version}",
+                e.step,
+                e.name,
+                size(e.full_bytes),
+                " ".join(e.tags),
+                "superseded" * e.superseded,
+            )
+            for e in found
+        ]
+        print_table(("checkpoint", "step", "name", "size", "tags", ""), rows)
 
 
 def _announce(url: str, token: str) -> None:

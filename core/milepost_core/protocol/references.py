@@ -58,10 +58,7 @@ def narrowed_by(picked: Selector, more: Selector) -> Selector:
     for name, value in given.items():
         if getattr(picked, name) not in (unset[name], value):
             raise InvalidRequest(f"name one {name}, in the reference or beside it")
-    both = dataclasses.replace(picked, **given)
-    if (both.metric or both.mode) and not both.best:
-        raise InvalidRequest("a metric and a mode say which checkpoint is best, so they go with @best")
-    return both
+    return dataclasses.replace(picked, **given)
 
 
 def parse_checkpoint(text: str) -> tuple[Address, Selector]:

@@ -19,6 +19,7 @@ from milepost_server.api import (
     file_downloads,
     file_uploads,
     following,
+    links,
     projects,
     recoded,
     routing,
@@ -56,7 +57,8 @@ def create_app(service: Service, admin_token: str) -> FastAPI:
     digests.guard_bodies(app)
     for module in (uploads, downloads, telemetry, checkpoints, file_uploads, file_downloads, runs, projects):
         app.include_router(module.router)
-    app.include_router(following.router)
+    for module in (following, links):
+        app.include_router(module.router)
     for module in (assets, sign_in, dashboard, recoded):
         app.include_router(module.router, include_in_schema=False)
     if isinstance(service.store, FolderStore):

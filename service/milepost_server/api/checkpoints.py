@@ -9,11 +9,10 @@ from fastapi import Depends, Path, Request, Response
 from milepost_core.engine.tensors import detail_of
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry, EntryDetail, Mode, Page, Selector
-from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import Count, Label, MetricName, Name, Version
 from milepost_core.protocol.following import EntryChange
 from milepost_core.protocol.guards import Guards
-from milepost_core.protocol.references import parse_ref
+from milepost_core.protocol.references import narrowed_by, parse_ref
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import RUN, Cursor, Limit, answer, done
@@ -25,7 +24,18 @@ router = routing.router("checkpoints")
 
 _QUERY = {
     *("name", "tag", "step", "healthy", "superseded", "metric", "mode"),
-    *("order", "cursor", "limit", "tensor_names", "force", "keys", "file"),
+    *(
+        "order",
+        "cursor",
+        "limit",
+        "tensor_names",
+        "force",
+        "keys",
+        "file",
+        "files",
+        "exclude",
+        "strip_prefix",
+    ),
 }
 
 
@@ -46,19 +56,16 @@ Filters = Annotated[Selector, Depends(_filters)]
 
 async def _selector(
     ref: Annotated[
-        str, Path(description="A version, `latest`, `best` or `tag:NAME`, narrowed by the filters.")
+        str,
+        Path(
+            description="A version, `latest`, `tag:NAME`, `best` or `best:METRIC:max`, narrowed by the filters."
+        ),
     ],
     filters: Filters,
     metric: MetricName | None = None,
     mode: Mode | None = None,
 ) -> Selector:
-    picked = parse_ref(ref)
-    if picked.tag and filters.tag not in (None, picked.tag):
-        raise InvalidRequest("name one tag, in the path or in the query")
-    tag = picked.tag or filters.tag
-    return dataclasses.replace(
-        filters, version=picked.version, best=picked.best, tag=tag, metric=metric, mode=mode
-    )
+    return narrowed_by(parse_ref(ref), dataclasses.replace(filters, metric=metric, mode=mode))
 
 
 Ref = Annotated[Selector, Depends(_selector)]

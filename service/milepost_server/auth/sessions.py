@@ -32,14 +32,14 @@ class Sessions:
     def check(self, purpose: Purpose, text: str, subject: str = "") -> Bearer:
         """Its token is looked up each time, so that one which is revoked or has expired ends it."""
         claim, _, signature = text.rpartition(".")
-        advice = "ask for a new one" if subject else "sign in again"
+        advice, code = ("ask for a new one", "forbidden") if subject else ("sign in again", None)
         if not (
             text.isascii() and hmac.compare_digest(signature, self._signature(f"{purpose}{subject}.{claim}"))
         ):
-            raise AuthError(f"the service does not know this {purpose}; {advice}")
+            raise AuthError(f"the service does not know this {purpose}; {advice}", code)
         token_id, _, expires_at = claim.partition(".")
         if int(expires_at) <= time.time():
-            raise AuthError(f"this {purpose} has expired; {advice}")
+            raise AuthError(f"this {purpose} has expired; {advice}", code)
         bearer = Bearer.of(tokens.by_id(self._database, token_id)) if token_id else Bearer(None, "admin")
         # Never admin: a stolen cookie must not be able to make itself a token.
         return Bearer(bearer.project, "read" if bearer.role == "read" else "write", bearer.token_id)

@@ -10,18 +10,29 @@ from milepost_core.protocol.errors import IntegrityError
 from milepost_server.storage.store import Store, in_parallel
 
 
-def survey(store: Store) -> dict[Subject, Account]:
+def survey(store: Store, run: str | None = None) -> dict[Subject, Account]:
+    """With the name of a run, it leaves out the checkpoints of runs that have other names."""
     revisions = defaultdict(list)
     for key, _ in store.listing(journal.PREFIX):
         if parsed := journal.parse_key(key):
             revisions[parsed[0]].append((parsed[1], key))
     accounts = {subject: Account(sorted(each, reverse=True)) for subject, each in revisions.items()}
-    in_parallel(functools.partial(_read, store), list(accounts.values()))
+    read = functools.partial(_read, store)
+    in_parallel(read, [account for subject, account in accounts.items() if not subject.version])
+    others = {
+        subject[:2]
+        for subject, account in accounts.items()
+        if run and account.fields and account.fields["name"] != run
+    }
+    accounts = {
+        each: account for each, account in accounts.items() if not (each.version and each[:2] in others)
+    }
+    in_parallel(read, [account for subject, account in accounts.items() if subject.version])
     for subject, account in accounts.items():
         if (
             subject.version
-            and (run := accounts.get(subject._replace(version=0)))
-            and run.lacks(subject.version)
+            and (owner := accounts.get(subject._replace(version=0)))
+            and owner.lacks(subject.version)
         ):
             account.fields, account.deleted, account.damaged = None, True, False
     return accounts

@@ -8,14 +8,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from milepost_core.files.globs import FileFilter
+from milepost_core.protocol.catalog import Selector
 from milepost_core.protocol.errors import InvalidRequest
+from milepost_core.protocol.references import parse_checkpoint
 from milepost_server.auth.admin import admin_token
 from milepost_server.jobs import background, collect, copying
 from milepost_server.jobs import scrub as scrubbing
+from milepost_server.journal import extract as extraction
 from milepost_server.journal import recover as recovery
+from milepost_server.journal.extract import Journaled
 from milepost_server.runtime import logs, server
-from milepost_server.service import assemble
+from milepost_server.service import assemble, open_store
 from milepost_server.settings import Settings
+from milepost_server.storage.own_urls import OwnUrls
 
 _log = logging.getLogger(__name__)
 
@@ -58,6 +64,20 @@ def scrub(project: str | None, quick: bool) -> dict[str, Any]:
 def recover() -> dict[str, Any]:
     with assemble(Settings.from_environment(), pair=False) as service:
         return dataclasses.asdict(recovery.recover(service))
+
+
+def extract(
+    checkpoint: str | None, folder: Path, only: FileFilter, overwrite: bool
+) -> tuple[list[Journaled], list[str]]:
+    """The checkpoint that it wrote, or without one all that there are; and the damaged journal entries."""
+    address, selector = parse_checkpoint(checkpoint) if checkpoint else (None, Selector())
+    # It signs no URL, and so needs no key.
+    store = open_store(Settings.from_environment(), OwnUrls(""), read_only=True)
+    found, damaged = extraction.checkpoints(store, address)
+    if address:
+        found = [extraction.pick(found, address, selector)]
+        extraction.write(store, found[0], folder, only, overwrite)
+    return found, damaged
 
 
 def copy(data_dir: Path) -> dict[str, Any]:

@@ -32,13 +32,16 @@ class FolderStore:
     checksum: ChecksumKind = "crc32"
     keeps_versions = False
 
-    def __init__(self, root: Path, urls: OwnUrls) -> None:
+    def __init__(self, root: Path, urls: OwnUrls, read_only: bool = False) -> None:
         self._root, self._urls = root, urls
         self._staging = root / ".tmp"
         with _reaching():
-            self._staging.mkdir(parents=True, exist_ok=True)
-            (root / "_milepost").mkdir(exist_ok=True)
-            flush(root.parent)
+            if read_only:
+                (root / "_milepost").stat()
+            else:
+                self._staging.mkdir(parents=True, exist_ok=True)
+                (root / "_milepost").mkdir(exist_ok=True)
+                flush(root.parent)
         self._disk = Disk(root / "_milepost")
         self.disk: Disk | None = self._disk
 

@@ -79,14 +79,16 @@ class S3Store:
     disk: Disk | None = None
     keeps_versions = False
 
-    def __init__(self, bucket: str, prefix: str, settings: Settings) -> None:
+    def __init__(self, bucket: str, prefix: str, settings: Settings, read_only: bool = False) -> None:
         self._bucket, self._prefix, self._gate = bucket, f"{prefix}/" if prefix else "", Gate()
         endpoint, addressing = settings.s3_endpoint, settings.s3_addressing
         with _reaching():
             session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
             self._client = _connect(session, endpoint, addressing)
             # boto3 follows a store to a bucket's region for its own requests, but not for signed URLs.
-            if (region := _retried(self._ensure_bucket)) and not (endpoint and session.region_name):
+            if (region := _retried(lambda: self._find_bucket(create=not read_only))) and not (
+                endpoint and session.region_name
+            ):
                 session = boto3.Session(region_name=region)
                 self._client = _connect(session, endpoint, addressing)
             credentials = session.get_credentials()
@@ -97,7 +99,7 @@ class S3Store:
                 self._public = Signer(public, credentials, bucket, self._prefix)
             trusted: Any = os.environ.get("AWS_CA_BUNDLE") or True
             self._http = URLLib3Session(trusted, _proxies(self._own.origin), _TIMEOUT_SECS, _CONNECTIONS)
-            chosen = settings.s3_checksum
+            chosen = "md5" if read_only else settings.s3_checksum  # to find the cheapest takes a write
             self.checksum: ChecksumKind = self._cheapest_checksum() if chosen == "auto" else chosen
         self._probe_at = 0.0
 
@@ -224,7 +226,7 @@ class S3Store:
                 return None
             raise
 
-    def _ensure_bucket(self) -> str | None:
+    def _find_bucket(self, create: bool) -> str | None:
         """Returns the region that the store says an existing bucket is in."""
         try:
             return _region(self._client.head_bucket(Bucket=self._bucket))
@@ -232,7 +234,7 @@ class S3Store:
             # A role confined to its prefix may be refused here. Wrong credentials fail again, more clearly.
             if _may_pass(_status(error)):
                 raise
-            if _status(error) != 404:
+            if _status(error) != 404 or not create:
                 return _region(error.response)
         region = self._client.meta.region_name
         place: Any = {"CreateBucketConfiguration": {"LocationConstraint": region}}
