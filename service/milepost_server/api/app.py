@@ -61,6 +61,7 @@ def create_app(service: Service, admin_token: str) -> FastAPI:
         app.include_router(module.router)
     for module in (assets, sign_in, dashboard, recoded):
         app.include_router(module.router, include_in_schema=False)
+    app.include_router(links.signed, include_in_schema=False)
     if isinstance(service.store, FolderStore):
         app.include_router(blobs.router(service.store, service.urls))
 

@@ -57,9 +57,7 @@ Filters = Annotated[Selector, Depends(_filters)]
 async def _selector(
     ref: Annotated[
         str,
-        Path(
-            description="A version, `latest`, `tag:NAME`, `best` or `best:METRIC:max`, narrowed by the filters."
-        ),
+        Path(description="A version, `latest`, `tag:NAME`, `best` or `best:METRIC:max`. Filters narrow it."),
     ],
     filters: Filters,
     metric: MetricName | None = None,

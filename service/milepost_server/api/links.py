@@ -20,6 +20,8 @@ from milepost_server.db.catalog import runs
 from milepost_server.usecases.serving import Download, Wanted
 
 router = routing.router("files")
+# Its route asks for no token.
+signed = routing.router("files", streaming=True)
 
 
 @router.post(RUN + "/checkpoints/{ref}/links", response_model=Link, status_code=201)
@@ -30,10 +32,8 @@ def make_link(
     key = caller.run(project, run, "read")
     with contextlib.closing(Download(caller.service, key, selector, Wanted(body.file))) as download:
         version, name = download.entry.version, download.layout.name.rpartition("/")[2]
-    run_id, secs = (
-        runs.describe(caller.database, key, caller.service.settings.lease_secs).id,
-        math.ceil(body.expires_in_secs),
-    )
+    run_id = runs.describe(caller.database, key, caller.service.settings.lease_secs).id
+    secs = math.ceil(body.expires_in_secs)
     subject = repr((project, run, run_id, version, body.file))
     expires_at = int(time.time()) + secs
     proof = request.app.state.sessions.issue("download link", caller.bearer(), secs, subject)
@@ -42,7 +42,7 @@ def make_link(
     return routing.answer(Link(f"{request.base_url}{path}", path, expires_at), 201)
 
 
-@router.api_route("/links/{project}/{run}/{version}/{name}", methods=["GET", "HEAD"], include_in_schema=False)
+@signed.api_route("/links/{project}/{run}/{version}/{name}", methods=["GET", "HEAD"])
 def follow_link(
     request: Request,
     project: Name,

@@ -34,15 +34,15 @@ class FolderStore:
 
     def __init__(self, root: Path, urls: OwnUrls, read_only: bool = False) -> None:
         self._root, self._urls = root, urls
-        self._staging = root / ".tmp"
+        self._staging, self._own = root / ".tmp", root / "_milepost"
         with _reaching():
             if read_only:
-                (root / "_milepost").stat()
+                self._own.stat()
             else:
                 self._staging.mkdir(parents=True, exist_ok=True)
-                (root / "_milepost").mkdir(exist_ok=True)
+                self._own.mkdir(exist_ok=True)
                 flush(root.parent)
-        self._disk = Disk(root / "_milepost")
+        self._disk = Disk(self._own)
         self.disk: Disk | None = self._disk
 
     def check(self, key: str) -> None:
@@ -67,12 +67,12 @@ class FolderStore:
                 with self.path(key).open("rb") as file:
                     return file.read(length)
             except FileNotFoundError:
-                self._staging.stat()
+                self._own.stat()
                 return None
 
     def listing(self, prefix: str, limit: int | None = None) -> Iterator[tuple[str, int]]:
         with _reaching():
-            self._staging.stat()
+            self._own.stat()
             keys = self._walk(prefix)
             for key in keys if limit is None else heapq.nsmallest(limit, keys):
                 if (size := self._size(key)) is not None:
@@ -118,7 +118,7 @@ class FolderStore:
         try:
             return self.path(key).stat().st_size
         except FileNotFoundError:
-            self._staging.stat()  # a volume that has gone is not an object that has gone
+            self._own.stat()  # a volume that has gone is not an object that has gone
             return None
 
 
