@@ -34,6 +34,10 @@ Standing: TypeAlias = Literal["holder", "visitor", "waiting", "displaced"]
 RUN_ID_HEADER, JOB_HEADER = "Milepost-Run-Id", "Milepost-Job"
 # In place of a job's id, for a writer that is never to hold the run.
 VISITOR = "visitor"
+# It begins the id of a job that ran offline, under which its spool is sent.
+OFFLINE_PREFIX = "offline-"
+# The code of the warning on an offline run's entries, and that of the error for a `Position` that is past.
+NOT_STORED, MOVED_ON = "not_stored_yet", "run_moved_on"
 
 
 @dataclass(frozen=True)
@@ -164,6 +168,19 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Position(Request):
+    """A run's attempt, and the last version that it has given out, as an offline job's sender expects them.
+
+    If they differ, or another job holds the run, the request changes nothing and fails with `run_moved_on`.
+    With `may_take`, the sender takes the run from a job that has ended or fallen silent.
+    """
+
+    attempt: Version
+    version: Count
+    may_take: bool = False
+
+
+@dataclass(frozen=True)
 class Heartbeat(Request):
     """`leads` is for a process that will say how the run ends; while one beats, the run is not finished.
 
@@ -173,6 +190,7 @@ class Heartbeat(Request):
     attempt: Version
     leads: bool = True
     about_to_resume: bool = False
+    only_at: Position | None = None
 
 
 @dataclass(frozen=True)
@@ -181,7 +199,7 @@ class HeartbeatReply:
 
     A job is `waiting` while the one that resumed after it has written nothing; once `displaced`, it should
     stop. `undecided_secs` is how long it may yet take to hear from a job that the holder has displaced.
-    `now` is the time by the service's clock.
+    `now` is the time by the service's clock, and `last_version` the last that the run has given out.
     """
 
     state: RunState
@@ -190,6 +208,16 @@ class HeartbeatReply:
     standing: Standing = "visitor"
     undecided_secs: float = 0.0
     now: float = 0.0
+    last_version: int = 0
+
+
+@dataclass(frozen=True)
+class Cut(Request):
+    """The last version and step that stay in the history of an attempt that is left."""
+
+    attempt: Version
+    version: Count
+    step: Count | None
 
 
 @dataclass(frozen=True)
@@ -197,13 +225,16 @@ class NewAttempt(Request):
     """Continue from a version, from the last healthy checkpoint, or with neither from nothing.
 
     Sending the same `id` again starts no second attempt. With `resumes`, the calling job holds the run from
-    now on; without, this is a rewind.
+    now on; without, this is a rewind. With `cut`, no entry is looked up: an offline job may have deleted the
+    checkpoint that it resumed from before anything was sent.
     """
 
     version: Version | None = None
     healthy: bool = False
     id: Id | None = None
     resumes: bool = False
+    cut: Cut | None = None
+    only_at: Position | None = None
 
 
 @dataclass(frozen=True)
@@ -213,6 +244,8 @@ class Attempt:
     from_step: int | None
     created_at: float
     warnings: list[Notice] = field(default_factory=list)
+    # That of the request that started it.
+    id: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,7 +271,7 @@ class Labels(Request):
 class Entry:
     """A checkpoint. `full_bytes` is its tensors' raw size; `stored_bytes` what it added to the store.
 
-    Only the answer to its save has `warnings`.
+    Only the answer to its save has `warnings`, and every entry of an offline run.
     """
 
     version: int
@@ -264,6 +297,10 @@ class Entry:
     def is_delta(self) -> bool:
         """Whether it was stored as differences from an earlier save. It loads alike either way."""
         return self.delta_from is not None
+
+    def is_stored(self) -> bool:
+        """False for an entry of an offline run that is only in the spool so far."""
+        return all(notice.code != NOT_STORED for notice in self.warnings)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from zlib_ng import zlib_ng
 
-from milepost_core.protocol.catalog import Entry, Labels
+from milepost_core.protocol.catalog import Entry, Labels, Position
 from milepost_core.protocol.fields import (
     MAX_BATCH,
     Count,
@@ -137,6 +137,7 @@ class Commit(Labels):
     logged_step: Count | None = None
     inherited: bool = False
     contact_at: Seconds | None = None
+    only_at: Position | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import Attempt, NewAttempt, Notice, Page, Selector
+from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import MAX_INT
 from milepost_server.db import tables
 from milepost_server.db.catalog import entries, runs
@@ -24,7 +25,16 @@ def start(sql: sa.Connection, run: RunKey, wanted: NewAttempt) -> Attempt:
     last = sql.execute(sa.select(sa.func.max(attempts.c.number)).filter_by(run_id=run.id)).scalar_one()
     number, now = last + 1, time.time()
     values = {"run_id": run.id, "number": number, "request_id": wanted.id, "created_at": now}
-    if wanted.version or wanted.healthy:
+    if cut := wanted.cut:
+        if cut.attempt > last:
+            raise InvalidRequest(f"{run} has no attempt {cut.attempt}")
+        values |= {
+            "from_attempt": cut.attempt,
+            "from_version": wanted.version,
+            "through_version": cut.version,
+            "from_step": cut.step,
+        }
+    elif wanted.version or wanted.healthy:
         entry = entries.find(sql, run, Selector(version=wanted.version, healthy=wanted.healthy))
         sql.execute(
             sa.update(tables.entries).filter_by(id=entry.id).values(overtaken=False, superseded_at=None)
@@ -52,10 +62,13 @@ def started_by(sql: sa.Connection, run: RunKey, request_id: str | None) -> Attem
     return _describe(row) if request_id and (row := sql.execute(mine).first()) else None
 
 
+def has_logged(sql: sa.Connection, run: RunKey) -> bool:
+    return bool(sql.scalar(sa.select(tables.blocks.c.attempt).filter_by(run_id=run.id).limit(1)))
+
+
 def first_if_blank(sql: sa.Connection, run: RunKey, wanted: NewAttempt) -> Attempt | None:
     """A first start has nothing to supersede, and needs no attempt of its own."""
-    logged = sql.scalar(sa.select(tables.blocks.c.attempt).filter_by(run_id=run.id).limit(1))
-    if logged or wanted.version or wanted.healthy or runs.row(sql, run).last_version:
+    if has_logged(sql, run) or wanted.version or wanted.healthy or runs.row(sql, run).last_version:
         return None
     return _describe(sql.execute(sa.select(attempts).filter_by(run_id=run.id, number=1)).one())
 
@@ -128,4 +141,4 @@ def _redraw(sql: sa.Connection, run: RunKey, current: int) -> int:
 
 
 def _describe(row: Any) -> Attempt:
-    return Attempt(row.number, row.from_version, row.from_step, row.created_at)
+    return Attempt(row.number, row.from_version, row.from_step, row.created_at, id=row.request_id)

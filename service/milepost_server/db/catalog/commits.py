@@ -71,6 +71,7 @@ def commit(
         found = uploads.row_to_close(sql, upload)
         if found is None or found.id != checked_id:
             raise uploads.incomplete(f"upload {upload.request_id} has expired")
+        holders.require_position(sql, run, wanted.only_at, lease_secs)
         sender = dataclasses.replace(run, job=VISITOR) if wanted.inherited else run
         with holders.editing(sql, sender, wanted.attempt, lease_secs) as (holding, writer):
             holding.train(writer, saves=True)

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import (
+    MOVED_ON,
     Attempt,
     Heartbeat,
     HeartbeatReply,
     NewAttempt,
+    Position,
     RunChange,
     RunSettings,
 )
@@ -66,6 +68,25 @@ def apply(
     return holding, writer
 
 
+def require_position(sql: sa.Connection, run: RunKey, expected: Position | None, lease_secs: float) -> None:
+    """The transaction must have the run's turn."""
+    if expected is None:
+        return
+    with editing(sql, run, None, lease_secs) as (holding, writer):
+        if holding.last_version != expected.version:
+            cause = f"another job has saved to it, up to version {holding.last_version}"
+        elif holding.attempt != expected.attempt:
+            cause = "another job has resumed it, or it has been rewound"
+        # The history of a run that has no checkpoint is nothing to go on from, and would be overwritten.
+        elif holding.claim(
+            writer, expected.may_take and bool(expected.version or not attempts.has_logged(sql, run))
+        ):
+            return
+        else:
+            cause = "another job holds it, or has logged to it"
+        raise Conflict(f"{run} has moved on: {cause}", MOVED_ON)
+
+
 def open_run(
     database: Database,
     project: ProjectKey,
@@ -115,6 +136,9 @@ def heartbeat(database: Database, run: RunKey, beat: Heartbeat, lease_secs: floa
         if beat.about_to_resume:
             holding.prepare_resume(writer)
 
+    if beat.only_at:
+        with database.shared(run.project.id, run.name) as sql:
+            require_position(sql, run, beat.only_at, lease_secs)
     holding, writer = apply(database, run, beat.attempt, lease_secs, rule)
     return HeartbeatReply(
         holding.holder.state,
@@ -123,6 +147,7 @@ def heartbeat(database: Database, run: RunKey, beat: Heartbeat, lease_secs: floa
         holding.standing(writer),
         holding.undecided_secs(),
         holding.now,
+        holding.last_version,
     )
 
 
@@ -132,12 +157,13 @@ def start_attempt(database: Database, run: RunKey, wanted: NewAttempt, lease_sec
     with database.shared(run.project.id, run.name) as sql:
         if repeated := attempts.started_by(sql, run, wanted.id):
             return repeated
+        require_position(sql, run, wanted.only_at, lease_secs)
         with editing(sql, run, None, lease_secs) as (holding, _):
             holding.settle()
         with editing(sql, run, None, lease_secs) as (holding, writer):
             is_first_start = holding.standing(writer) == "holder" and holding.attempt == 1
             incomplete = joint_saves.unfinished(sql, run) if wanted.resumes else []
-            may_stay = wanted.resumes and is_first_start and not incomplete
+            may_stay = wanted.resumes and is_first_start and not (incomplete or wanted.only_at)
             if may_stay and (blank := attempts.first_if_blank(sql, run, wanted)):
                 return blank
             attempt = attempts.start(sql, run, wanted)

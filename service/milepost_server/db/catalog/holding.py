@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from milepost_core.protocol.catalog import VISITOR, Ending, RunState, Standing
+from milepost_core.protocol.catalog import OFFLINE_PREFIX, VISITOR, Ending, RunState, Standing
 
 _HEARTBEAT_SECS = 5
 # A heartbeat may come this late, from a busy client or over a slow link.
@@ -60,6 +60,7 @@ class Holding:
             state=run.state, reason=run.reason, heartbeat_at=run.heartbeat_at, **unrecorded | stored
         )
         self.heartbeat_secs = min(_HEARTBEAT_SECS, lease_secs / 4)
+        self.last_version: int = run.last_version
         self.now, self._lease_secs = time.time(), lease_secs
 
     def columns(self) -> dict[str, Any]:
@@ -150,6 +151,12 @@ class Holding:
             self.displaced = [hold for hold in self.displaced if hold.job != writer.job]
             if self.holder.job == writer.job:
                 self.holder.job = VISITOR
+
+    def claim(self, writer: Writer, may_take: bool) -> bool:
+        """The sender of an offline job's spool displaces nobody. Returns whether it holds the run."""
+        if writer.is_named and self.holder.job != writer.job and may_take and not self._is_live(self.holder):
+            self._take(writer)
+        return self.holder.job == writer.job
 
     def prepare_resume(self, writer: Writer) -> None:
         """A job that resumes should go on from the newest work, even if an idle job has sidelined that."""
@@ -244,4 +251,6 @@ class Holding:
         return self.now - hold.heartbeat_at > self._lease_secs
 
     def _is_live(self, hold: Hold) -> bool:
-        return not (hold.ended or hold.job == VISITOR or self._is_silent(hold))
+        """An offline job could not hear that it was displaced, so it never stands in another job's way."""
+        is_absent = hold.job == VISITOR or (hold.job or "").startswith(OFFLINE_PREFIX)
+        return not (hold.ended or is_absent or self._is_silent(hold))
