@@ -80,7 +80,7 @@ class RunHandle:
     def history(self, name: str | None) -> Iterator[Entry]:
         """The entries of that name, or of any, newest first, and then those of the run's ancestors."""
         yield from _up_to(self._client(), name, None)
-        parent, seen = self._connection.opened.parent, set()
+        parent, seen = None if self._connection.mode == "offline" else self._connection.opened.parent, set()
         while parent is not None and parent not in seen:  # a deleted run's name may have gone to its own fork
             seen.add(parent)
             client, picked = self._client().checkpoint(parent)
@@ -160,13 +160,13 @@ class RunHandle:
 
     def agreed_origin(self, healthy: bool, fits: Callable[[Entry], bool], needs: str) -> Entry | None:
         """As `origin`, once every rank has sent what its machine holds of an earlier job's saves."""
-        (world := ranks.world()).in_step(lambda: self._connection.session().outbox.catch_up())
+        resuming.catch_up_together(self._connection, world := ranks.world())
         return world.first(lambda: self.origin(healthy, fits, needs))
 
     def go_on_from(self, loaded: Entry | None) -> None:
         """Start the next attempt. Every rank must call this, once it has loaded."""
         # A rank that could not load never gets here. Another may have saved since it did.
-        (world := ranks.world()).in_step(lambda: self._connection.session().outbox.catch_up())
+        resuming.catch_up_together(self._connection, world := ranks.world())
         resuming.start_attempt(self._connection, world, loaded, leader=0)
 
     def note_stopping(self) -> None:

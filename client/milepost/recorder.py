@@ -250,9 +250,8 @@ class RemoteCheckpointRecorder(Catalog):
         given["metrics"] = labels.metrics(given.get("metrics", {}))
         given["metadata"] = labels.metadata(given.get("metadata", {}))
         checked = wire.parse(Labels, {"name": label(name), "timestamp_secs": time.time(), **given})
-        job = self._connection.job
-        job.trains = True
-        return SaveRequest(checked, job.attempt, self._policy, self._connection.logged_step, job.stamp())
+        job, attempt = self._connection.job, self._connection.note_training()
+        return SaveRequest(checked, attempt, self._policy, self._connection.logged_step, job.stamp())
 
     def _snapshot(self, record: Any, convert_records: bool = True) -> Snapshot:
         state = snapshot(record, self.settings, convert_records=convert_records)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self, SupportsIndex
 
-from milepost._client.settings import endpoint
+from milepost._client.settings import endpoint, is_offline
 from milepost._session.connection import Connection, Mode
 from milepost._session.outbox import Pending
 from milepost._state import labels
@@ -46,6 +46,8 @@ class ExperimentRun:
         parent: A checkpoint such as `project/run@12`, which makes a new run a fork of it.
         mode: With "read", it creates and changes nothing, and every write raises `InvalidRequest`. With
             "attach", it visits a run that exists: it may log, tag and update, and never holds the run.
+            With "offline", it touches no network, and keeps everything in the spool for `milepost sync`.
+            MILEPOST_MODE=offline turns "write" into "offline".
 
     Raises:
         RunNotFound: The run does not exist, and the mode is "read" or "attach".
@@ -74,12 +76,16 @@ class ExperimentRun:
         }
         settings = wire.parse(RunSettings, given)
         mode = wire.parse(Mode, mode, "mode")
-        if mode != "write" and settings != RunSettings():
+        if is_offline() and mode == "write":
+            mode = "offline"
+        if mode in ("read", "attach") and settings != RunSettings():
             raise InvalidRequest(
                 f"mode={mode!r} leaves the run's settings alone, so it takes no config, retention or parent"
             )
         self.name = str(address)
-        self._connection = Connection(address, endpoint(url, token), settings, mode)
+        self._connection = Connection(
+            address, None if mode == "offline" else endpoint(url, token), settings, mode
+        )
         self._client = self._connection.client
 
     def __repr__(self) -> str:
@@ -104,7 +110,7 @@ class ExperimentRun:
         if not isinstance(record, StepRecord):
             raise InvalidRequest(f"log_step takes a StepRecord, not a {type(record).__name__}")
         if queue := self._timeline(record.step):
-            self._connection.job.trains = True
+            self._connection.note_training()
             queue.buffer.steps.append((record.step, record.grad_norm, record.grad_norm_clipped, record.loss))
             if queue.failures:
                 queue.raise_failures()
@@ -146,7 +152,7 @@ class ExperimentRun:
 
     def pending(self) -> Pending:
         """What this process has yet to store, and why if it is held up. False when there is nothing."""
-        return self._connection.pending()
+        return self._connection.unsent()
 
     # Reading. Each first sends what this process has logged.
 
@@ -226,6 +232,7 @@ class ExperimentRun:
             CheckpointNotFound: The run has no such version.
         """
         version = wire.parse(Version | None, version, "version")
+        self._connection.check_may_hold("rewind")
         self._connection.session().outbox.catch_up()
         self._connection.join_attempt(self._connection.start_attempt(version, resumes=False).number)
 
@@ -246,7 +253,7 @@ class ExperimentRun:
 
     def fail(self, reason: object) -> None:
         """As `finish`, but mark the run failed for `reason`, unless another live job holds it."""
-        self._connection.check_writable()
+        self._connection.check_may_hold("mark it failed")
         self._connection.close(str(reason))
 
     def _timeline(self, step: int) -> TelemetryQueue | None:

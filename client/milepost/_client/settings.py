@@ -68,6 +68,13 @@ def remember_login(login: Endpoint) -> Path:
         raise InvalidRequest(f"cannot write to {_config_dir()}: {error.strerror}") from error
 
 
+def is_offline() -> bool:
+    text = os.environ.get("MILEPOST_MODE", "")
+    if (mode := text.strip().lower()) not in ("", "online", "offline"):
+        raise InvalidRequest(f"MILEPOST_MODE must be 'offline' or 'online', not {text!r}")
+    return mode == "offline"
+
+
 def cache_dir() -> Path:
     return _folder("MILEPOST_CACHE_DIR", platformdirs.user_cache_path)
 

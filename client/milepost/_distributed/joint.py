@@ -17,10 +17,14 @@ from milepost_core.engine.writer import check_limits
 from milepost_core.files import local
 from milepost_core.format import manifest, members, summaries
 from milepost_core.format.summaries import MODULUS, SplitTensor, number_for
+from milepost_core.protocol.catalog import OFFLINE_PREFIX
 from milepost_core.protocol.uploads import MAX_PARTS, Part
 
 # To find which tensor is at fault, the balances are added up in this many sets of names.
 _SETS = 1 << 14
+ONE_SPOOL = (
+    "Offline, the ranks of a run must share one spool: set MILEPOST_CACHE_DIR to a folder that all see"
+)
 
 
 def agree(world: World, run_id: str, describe: Callable[[], SaveRequest]) -> SaveRequest:
@@ -34,7 +38,10 @@ def agree(world: World, run_id: str, describe: Callable[[], SaveRequest]) -> Sav
         first, *others = world.gather(purpose)
         rank, other = next(each for each in enumerate(others, 1) if each[1] != first)
         if other[0] != first[0]:
-            raise InvalidRequest(f"rank {rank} has opened another run than rank 0; all must save to one")
+            hint = f". {ONE_SPOOL}" * run_id.startswith(OFFLINE_PREFIX)
+            raise InvalidRequest(
+                f"rank {rank} has opened another run than rank 0; all must save to one{hint}"
+            )
         raise InvalidRequest(f"rank {rank} is saving another name or step than rank 0")
     return as_part(
         dataclasses.replace(request, id="".join(f"{word % 2**32:08x}" for word in words)), *world.place

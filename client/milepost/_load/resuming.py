@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
+from milepost._distributed.joint import ONE_SPOOL
 from milepost._distributed.ranks import World
 from milepost._load.driver import load
 from milepost._session.connection import Connection
 from milepost._state.restore.contents import world_of
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import CheckpointNotFound, InvalidRequest
-from milepost_core.protocol.catalog import Entry, Selector
+from milepost_core.protocol.catalog import OFFLINE_PREFIX, Entry, Selector
 from milepost_core.protocol.retry import repeating
 
 
@@ -18,12 +19,8 @@ def resume(connection: Connection, into: Any, selector: Selector, strict: bool) 
     if into is None:
         raise InvalidRequest("resume needs the objects to restore, such as {'model': model}")
 
-    def catch_up() -> str:
-        connection.session().outbox.catch_up()
-        return connection.opened.id
-
     world = world_of(into)
-    leader = world.together(catch_up).index(connection.opened.id)
+    leader = catch_up_together(connection, world)
     leads = leader == world.rank
     tried: str | None = None
 
@@ -39,6 +36,21 @@ def resume(connection: Connection, into: Any, selector: Selector, strict: bool) 
 
     # While it loads, a job that is still saving may have retention delete the checkpoint.
     return repeating(once, CheckpointNotFound)
+
+
+def catch_up_together(connection: Connection, world: World) -> int:
+    """Every rank sends what its machine holds for the run. Returns the lowest rank that has this run."""
+
+    def catch_up() -> tuple[str, str]:
+        connection.check_may_hold("resume")
+        connection.session().outbox.catch_up()
+        return str(connection.client.address), connection.opened.id
+
+    runs = world.together(catch_up)
+    offline = {run for run, run_id in runs if run_id.startswith(OFFLINE_PREFIX)}
+    if sum(run in offline for run, _ in set(runs)) > len(offline):  # each would resume from a step of its own
+        raise InvalidRequest(ONE_SPOOL)
+    return runs.index((str(connection.client.address), connection.opened.id))
 
 
 def start_attempt(connection: Connection, world: World, loaded: Entry | None, leader: int) -> None:

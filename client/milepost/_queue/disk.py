@@ -28,6 +28,8 @@ class NoRoom(OSError):
 class Disk:
     root: Path
     limit: int
+    # A spool that was copied from another machine, in place of this one's own.
+    other_spools: Path | None = None
 
     @classmethod
     def configured(cls) -> "Disk":
@@ -39,7 +41,7 @@ class Disk:
 
     @property
     def spools(self) -> Path:
-        return self.root / "spool"
+        return self.other_spools or self.root / "spool"
 
     def problem(self) -> str | None:
         """Why the folder cannot be used, if it cannot."""

@@ -23,6 +23,8 @@ from milepost_core.protocol import wire
 from milepost_core.protocol.references import Address
 
 SAVE, LOG, REFUSED = ".save", ".log", ".refused"
+# In place of the service's URL, for a run that is open offline.
+OFFLINE_URL = "offline"
 
 # A version byte follows. Only a part of a joint save needs 2, which keeps it from older releases.
 _MAGIC, _VERSIONS = b"MPSP", (1, 2)

@@ -10,7 +10,7 @@ from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any, ClassVar
 
-from milepost._queue.spool import REFUSED, Spool
+from milepost._queue.spool import OFFLINE_URL, REFUSED, Spool
 
 _numbers = itertools.count(1)
 
@@ -23,10 +23,11 @@ class Task(abc.ABC):
     suffix: ClassVar[str]
     # The version of the spool's format that its body needs.
     version = 1
-    can_be_spooled = True
 
     def __init__(self, spool: Spool, what: str, path: Path | None = None) -> None:
         self.what, self.path = what, path
+        # Offline, a task is sent to the same disk, so spooling it would only write it twice.
+        self.can_be_spooled = spool.origin.url != OFFLINE_URL
         # An inherited task was left by another process: nobody here is waiting for its future.
         self.inherited = path is not None
         self.future: Future[Any] = Future()

@@ -8,7 +8,9 @@ from concurrent.futures import Future
 
 from milepost._client.routes import RunClient
 from milepost._distributed.ranks import World
+from milepost._queue import sightings
 from milepost._queue.sending import Outage, SendQueue, Urgency
+from milepost._queue.sightings import Sighting
 from milepost._queue.spool import Spool
 from milepost._save.saver import ClientSave, Saver
 from milepost._save.staging import Staging
@@ -19,7 +21,7 @@ from milepost.entry import CheckpointEntry
 from milepost.errors import AuthError, InvalidRequest, RecorderError, ServiceUnavailable, SpoolFull
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot
-from milepost_core.protocol.catalog import Selector
+from milepost_core.protocol.catalog import Entry, Selector
 
 _ALONE = World()
 _PAUSE_SECS = 0.05
@@ -39,7 +41,7 @@ class SaveQueue(SendQueue[SaveTask]):
         self._staging: Staging | None = Staging()
         self._closing = False
         self._blocking: set[SaveTask] = set()
-        self.waiting = Waiting(client, saver.joined, self._wake.set)
+        self.waiting = Waiting(client, self._joined, self._wake.set)
 
     def save(
         self, snapshot: Snapshot, request: SaveRequest, advance: Callable[[int], None]
@@ -68,7 +70,7 @@ class SaveQueue(SendQueue[SaveTask]):
     def _save_now(
         self, task: SaveTask, request: SaveRequest, snapshot: Snapshot, advance: Callable[[int], None]
     ) -> CheckpointEntry | None:
-        task.can_be_spooled = not snapshot.is_thread_bound
+        task.can_be_spooled &= not snapshot.is_thread_bound
         self._blocking.add(task)
         try:
             self.drain(self._client.retry_secs)
@@ -162,7 +164,18 @@ class SaveQueue(SendQueue[SaveTask]):
         if entry is None or request.part:
             return self.waiting.result(entry) if entry else None
         self._saver.report(entry)
+        self._note_sighting(entry)
         return CheckpointEntry._holding(entry, snapshot)
+
+    def _joined(self, entry: Entry) -> None:
+        self._saver.joined(entry)
+        self._note_sighting(entry)
+
+    def _note_sighting(self, entry: Entry) -> None:
+        run = self._spool.origin
+        sightings.note(
+            self._saver.cache.disk, run.address, Sighting(run.run_id, entry.attempt, entry.version)
+        )
 
     def _hold_up(self, error: RecorderError) -> None:
         self._telemetry.spill()  # first: it is small, and a spooled save should not be without its history

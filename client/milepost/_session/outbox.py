@@ -141,7 +141,7 @@ class Outbox:
                 spool.close()
         saves, logs = self.saves.tasks(), self.telemetry.tasks()
         if lost := ", ".join(dict.fromkeys(task.what for task in saves + logs if task.in_memory)):
-            return f"This is lost, because {full}: {lost}"
+            return f"This is lost, because {full or 'it could not be spooled'}: {lost}"
         return (
             f"{len(saves)} save(s) and {len(logs)} batch(es) of telemetry wait in {self._spool.root}; "
             "the run's next process on this machine will send them, or `milepost sync`"

@@ -9,6 +9,7 @@ import sys
 
 from milepost._client.job import Job
 from milepost._client.routes import RunClient
+from milepost._queue.spool import OFFLINE_URL
 from milepost._save.saver import Saver
 from milepost._session.heartbeat import Heartbeat
 from milepost._session.outbox import Outbox
@@ -17,6 +18,7 @@ from milepost_core.protocol.catalog import RunChange
 from milepost_core.protocol.fields import printable, shortened
 
 # After Ctrl-C, the user is waiting; what is not sent by then goes to the spool.
+# An offline run waits, since it sends to that same disk.
 _INTERRUPTED_SECS = 3
 _REASON_CHARACTERS = 4000
 _log = logging.getLogger("milepost")
@@ -56,7 +58,8 @@ class Session:
         if self._finalizer:
             self._finalizer.cancel()
         try:
-            self._close_outbox(_INTERRUPTED_SECS if interrupted else None)
+            is_hurried = interrupted and self._client.url != OFFLINE_URL
+            self._close_outbox(_INTERRUPTED_SECS if is_hurried else None)
             if self.has_resumed and self.heartbeat.leads and not interrupted:
                 self.heartbeat.wait_for_displaced_job()
             self._report(self._client.briefly() if reason else self._client, reason, declared)

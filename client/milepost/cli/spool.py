@@ -1,35 +1,61 @@
 """`milepost sync`."""
 
+import dataclasses
+import itertools
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from milepost._queue.disk import Disk
+from milepost._queue.spool import OFFLINE_URL
 from milepost._session import sync as spools
 from milepost.cli.remote import connect
 from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, print_table
+from milepost.errors import InvalidRequest
+from milepost_core.protocol.references import Address
+
+_RUN = "PROJECT/RUN"
 
 
 def sync(
+    folder: Annotated[
+        Path | None,
+        typer.Option("--from", help="Another machine's cache folder or spool, in place of this one's."),
+    ] = None,
     only_list: Annotated[
         bool, typer.Option("--list", help="Show what is waiting, and send nothing.")
     ] = False,
-    discard: Annotated[
-        str | None, typer.Option(metavar="PROJECT/RUN", help="Delete what waits for a run.")
-    ] = None,
+    discard: Annotated[str | None, typer.Option(metavar=_RUN, help="Delete what waits for a run.")] = None,
     yes: Yes = False,
     as_json: AsJson = False,
+    run: Annotated[str | None, typer.Option(metavar=_RUN, help="Only this run.")] = None,
+    target: Annotated[
+        str | None, typer.Option("--as", metavar=_RUN, help="Store the offline run of --run under this name.")
+    ] = None,
 ) -> None:
-    """Send the saves and telemetry that jobs on this machine left in the spool. Exits 1 if any remain."""
-    disk = Disk.configured()
-    before = spools.waiting(disk)
+    """Send offline runs, and what other jobs left in the spool. Exits 1 if any of that cannot be sent."""
+    disk, only = _disk(folder), run and str(Address.parse(run))
+
+    def waiting() -> list[spools.Waiting]:
+        return [each for each in spools.waiting(disk) if only in (None, each.run)]
+
+    before, has_failed = waiting(), False
+    if target is not None and [each.url for each in before if only].count(OFFLINE_URL) != 1:
+        raise InvalidRequest(
+            "--as needs --run, with the name of one offline run that `milepost sync --list` shows"
+        )
     if discard is not None:
         confirm(f"Delete the unsent saves and telemetry of {discard} for good?", yes)
         spools.discard(disk, discard)
     elif before and not only_list:
-        for error in spools.send(connect(), disk):
+        service, renamed = connect(), None if target is None else Address.parse(target)
+        for error in itertools.chain(
+            spools.send(service, disk, only), spools.send_offline(service, disk, only, renamed)
+        ):
             note(f"milepost: {error}")
-    left = spools.waiting(disk)
+            has_failed = True
+    left = waiting()
     if as_json:
         print_json(left)
     elif left:
@@ -41,5 +67,15 @@ def sync(
             if discard or not before
             else f"Sent all, with {sum(w.saves for w in before)} save(s)."
         )
-    if left and not only_list and discard is None:
+    # An offline job that is still running has always written a little more.
+    if left and not only_list and discard is None and (has_failed or any(w.url != OFFLINE_URL for w in left)):
         raise typer.Exit(1)
+
+
+def _disk(folder: Path | None) -> Disk:
+    if folder is None:
+        return Disk.configured()
+    if not folder.is_dir():
+        raise InvalidRequest(f"{folder} is not a folder")
+    inner = folder.absolute() / "spool"
+    return dataclasses.replace(Disk.configured(), other_spools=inner if inner.is_dir() else folder.absolute())
