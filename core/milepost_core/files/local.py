@@ -13,16 +13,18 @@ from milepost_core.protocol.errors import InvalidRequest
 
 
 @contextlib.contextmanager
-def reading(path: Path, part: Collection[str] | None = None) -> Iterator[Snapshot]:
+def reading(path: Path, part: Collection[str] | None = None, name: str = "") -> Iterator[Snapshot]:
     """Links are followed. A file that changes while it is being read makes the save fail.
 
-    `part` names the files of a folder that this rank adds to a joint save.
+    `part` names the files of a folder that this rank adds to a joint save. `name` renames a single file.
     """
     with contextlib.ExitStack() as scratch:
         with _explaining(path):
             if part is not None:
-                inputs = [_input(path / name, name) for name in part]
-            elif not (inputs := list(_walk(path, "", ())) if path.is_dir() else [_input(path, path.name)]):
+                inputs = [_input(path / each, each) for each in part]
+            elif not path.is_dir():
+                inputs = [_input(path, name or path.name)]
+            elif not (inputs := list(_walk(path, "", ()))):
                 raise InvalidRequest(f"{path} is an empty folder")
             snapshot = gather(inputs, part is not None or path.is_dir(), scratch, part is not None)
         yield snapshot

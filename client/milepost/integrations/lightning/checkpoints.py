@@ -16,6 +16,7 @@ from milepost.integrations.lightning.packages import CheckpointIO, TorchCheckpoi
 from milepost.integrations.lightning.paths import Paths
 from milepost.integrations.lightning.runs import handle_of
 from milepost.integrations.lightning.scores import Scores
+from milepost.integrations.lightning.urls import absolute, is_elsewhere, name_of
 from milepost.recorder import Description, RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
 from milepost_core.protocol.catalog import Entry
@@ -40,6 +41,10 @@ class PluginState:
         self.picked: str | None = None
         self._warned: set[str] = set()
 
+    def passes_on(self, path: str | Path) -> bool:
+        """Whether the path is left to Lightning, to write a file of its own format there."""
+        return is_scratch(path) or is_elsewhere(path, self.handle.run.name)
+
     def settle(self) -> None:
         self.handle.recorder.wait()
         self.paths.sweep()
@@ -48,7 +53,7 @@ class PluginState:
         return hyperparameters.stored(checkpoint, self._warned)
 
     def saved(self, path: str | Path, save: Future[CheckpointEntry]) -> None:
-        self.paths.write(os.path.abspath(path), save)
+        self.paths.write(absolute(path), save)
         if os.path.basename(path).startswith(HPC):  # the job is about to be killed
             self.handle.recorder.wait()
 
@@ -56,7 +61,7 @@ class PluginState:
         return Description(
             step=checkpoint.get("global_step"),
             metrics=self.scores.of(checkpoint, os.fspath(path)),
-            metadata=self.paths.describe(os.path.abspath(path), resumable="optimizer_states" in checkpoint),
+            metadata=self.paths.describe(absolute(path), resumable="optimizer_states" in checkpoint),
         )
 
     def source(self, path: str) -> str | None:
@@ -65,7 +70,7 @@ class PluginState:
         if source := reading.named_by(path):
             return source
         entry = self.paths.find(path)
-        return reference(entry) if entry else None
+        return reference(entry) if entry else reading.stored_at(path)
 
 
 class MilepostCheckpointIO(CheckpointIO):
@@ -83,7 +88,7 @@ class MilepostCheckpointIO(CheckpointIO):
     ) -> None:
         if storage_options is not None:
             raise InvalidRequest("MilepostCheckpointIO takes no storage_options")
-        if is_scratch(path):
+        if self.state.passes_on(path):
             TorchCheckpointIO().save_checkpoint(checkpoint, path)
             if note := _note_beside(path):
                 note.write_text(
@@ -92,7 +97,7 @@ class MilepostCheckpointIO(CheckpointIO):
             return
         description = self.state.describe(checkpoint, path)
         save = self.state.handle.recorder.record_async(
-            self.state.storable(checkpoint), os.path.basename(path), **description
+            self.state.storable(checkpoint), name_of(path), **description
         )
         self.state.saved(path, save)
 
@@ -118,14 +123,14 @@ class MilepostCheckpointIO(CheckpointIO):
         return TorchCheckpointIO().load_checkpoint(path, location, **options)
 
     def remove_checkpoint(self, path: str | Path) -> None:
-        if is_scratch(path):
+        if self.state.passes_on(path):
             TorchCheckpointIO().remove_checkpoint(path)
             self.state.handle.rejoin()  # this is the first that a parent hears when its ranks have ended
             if (note := _note_beside(path)) and note.exists():
                 self.state.paths.adopt(**json.loads(note.read_text()))
                 note.unlink()
         else:
-            self.state.paths.remove(os.path.abspath(path))
+            self.state.paths.remove(absolute(path))
 
     def teardown(self) -> None:
         if sys.exception() is None:  # or else this would hide the error; ending the run waits then

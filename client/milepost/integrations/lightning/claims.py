@@ -5,6 +5,8 @@ import os
 import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
+from milepost.integrations.lightning.urls import absolute
+
 if TYPE_CHECKING:
     from milepost.integrations.lightning.paths import Paths
 
@@ -23,14 +25,14 @@ everyone: list["Paths"] = []
 
 
 def claim(paths: "Paths", path: str) -> None:
-    claims = _claims[os.path.abspath(path)]
+    claims = _claims[absolute(path)]
     claims[:] = [*(each for each in claims if each.paths is not paths), _Claim(paths, path, _modified(path))]
 
 
 def owner(path: str) -> "Paths | None":
     """Where to look for a path. None if the disk has the last word, or this process has no plugin."""
     modified = _modified(path)
-    claims = [each for each in _claims.get(os.path.abspath(path), ()) if modified in (None, each.modified)]
+    claims = [each for each in _claims.get(absolute(path), ()) if modified in (None, each.modified)]
     if not claims:
         return everyone[-1] if everyone and modified is None else None
     meant = [each.paths for each in claims if each.given is path] or [each.paths for each in claims]

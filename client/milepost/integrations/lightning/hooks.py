@@ -13,6 +13,7 @@ from milepost.integrations.lightning.logger import MilepostLogger
 from milepost.integrations.lightning.packages import Callback, LightningModule, ModelCheckpoint, Trainer
 from milepost.integrations.lightning.paths import Paths, details, moved
 from milepost.integrations.lightning.runs import note_outcome
+from milepost.integrations.lightning.urls import absolute, is_elsewhere
 from milepost.integrations.lightning.weights import is_fitting, note_step
 
 
@@ -75,7 +76,7 @@ class Hooks(Callback):
             old, new = state.get("dirpath"), saver.dirpath
             if old and new and old != new:
                 state |= _relocated(state, str(old), str(new))
-                moves.append([os.path.abspath(old), os.path.abspath(new)])
+                moves.append([absolute(old), absolute(new)])
         # An older checkpoint, loaded to be tested, knows of fewer moves than the job has made.
         if is_fitting(trainer) or len(moves) > len(self._plugin.paths.moves):
             self._plugin.paths.moves = moves
@@ -99,6 +100,8 @@ class Hooks(Callback):
         for saver in savers(trainer):
             # There is no file to link to, and a second save of the same tensors stores none of them.
             saver.save_last = saver.save_last and True
+            if is_elsewhere(saver.dirpath, self._run.name):
+                continue
             # It asks the disk whether a name is free, and would write a worse model over a better one.
             vars(saver)["file_exists"] = functools.partial(_exists, plugin.paths)
 
@@ -148,7 +151,7 @@ def _free_config_name(trainer: Trainer) -> None:
 
 
 def _exists(paths: Paths, filepath: str, trainer: Trainer) -> bool:
-    return trainer.strategy.reduce_boolean_decision(os.path.abspath(filepath) in paths.taken, all=False)
+    return trainer.strategy.reduce_boolean_decision(absolute(filepath) in paths.taken, all=False)
 
 
 def _relocated(state: dict[str, Any], old: str, new: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import logging
 import os
 import threading
@@ -12,13 +13,21 @@ from typing import Any
 from milepost._integration import RunHandle
 from milepost.errors import Conflict, NotFound, RecorderError, ServiceUnavailable
 from milepost.integrations.lightning import claims
+from milepost.integrations.lightning.urls import absolute, name_of
 from milepost_core.protocol.catalog import Entry
 
 _log = logging.getLogger("milepost")
 
 
 def moved(path: str, old: str, new: str) -> str:
-    return new + path.removeprefix(old) if path.startswith(old.rstrip("/") + "/") else path
+    old, new = old.rstrip("/") + "/", new.rstrip("/") + "/"
+    return new + path.removeprefix(old) if path.startswith(old) else path
+
+
+def _names(path: str, moves: list[list[str]]) -> list[str]:
+    """What its entry may be called, since a URL's folders are part of the name, and may have moved."""
+    paths = itertools.accumulate(reversed(moves), lambda at, move: moved(at, *reversed(move)), initial=path)
+    return list(dict.fromkeys(map(name_of, paths)))
 
 
 def details(entry: Entry) -> dict[str, Any]:
@@ -63,14 +72,18 @@ class Paths:
         """A bare file name means the newest of that name, in any folder."""
         if not os.path.basename(path):
             return None
-        bare, whole, named = not os.path.dirname(path), os.path.abspath(path), []
-        for entry in self.handle.history(os.path.basename(path)):
-            if bare or self._place(entry) == whole:
-                return entry
-            named.append(entry)
+        if not os.path.dirname(path):
+            return next(self.handle.history(path), None)
+        if entry := self._saved_at(absolute(path), self.moves):
+            return entry
         # A process that has not resumed learns of the moves from the newest entry.
-        moves = details(next(self.handle.history(None))).get("moves") if named else None
-        return next((entry for entry in named if self._place(entry, moves) == whole), None)
+        newest = next(self.handle.history(None), None)
+        moves = details(newest).get("moves") if newest else None
+        return self._saved_at(absolute(path), moves) if moves else None
+
+    def _saved_at(self, path: str, moves: list[list[str]]) -> Entry | None:
+        named = (entry for name in _names(path, moves) for entry in self.handle.history(name))
+        return next((entry for entry in named if self._place(entry, moves) == path), None)
 
     def adopt(self, moves: list[list[str]], taken: Iterable[str]) -> None:
         """Take over what other processes have saved."""
@@ -129,7 +142,8 @@ class Paths:
 
     def _delete(self, path: str, last_version: int | None, briefly: bool) -> None:
         try:
-            for entry in self.handle.entries(os.path.basename(path), briefly):
+            named = (each for name in _names(path, self.moves) for each in self.handle.entries(name, briefly))
+            for entry in named:
                 if self._place(entry) == path and (last_version is None or entry.version <= last_version):
                     # A tag or a fork keeps it, or retention came first.
                     with contextlib.suppress(Conflict, NotFound):

@@ -15,12 +15,13 @@ import torch
 from milepost._integration import RunHandle
 from milepost.entry import reference
 from milepost.errors import DeserializeError, InvalidRequest
+from milepost.filesystem import MilepostFileSystem
 from milepost.integrations.lightning import hyperparameters
 from milepost.integrations.lightning.paths import details, is_resumable
+from milepost.integrations.lightning.urls import SCHEME, is_url
 from milepost_core.protocol.catalog import Entry
 
-SCHEME = "milepost://"
-# Without a file's name after it. The pattern is all that this integration claims of the scheme.
+# Without a file's name after it.
 _URL = re.compile(f"{SCHEME}([^/]+/[^/@]+(?:@[^/]+)?)")
 _GLOBAL = re.compile(r"([\w.]+):[A-Za-z_][\w.]*")
 
@@ -32,6 +33,15 @@ def url(entry: Entry) -> str:
 def named_by(path: str) -> str | None:
     """The checkpoint, such as `project/run@12`, if the path is its URL."""
     return match[1] if (match := _URL.fullmatch(path)) else None
+
+
+def stored_at(path: str) -> str | None:
+    """The checkpoint whose file a URL names. None for one of a folder's files, which Lightning can open."""
+    with contextlib.suppress(FileNotFoundError):
+        info = MilepostFileSystem().info(path) if is_url(path) else {}
+        if info.get("kind") in ("record", "file"):
+            return str(info["checkpoint"])
+    return None
 
 
 def is_lightnings(handle: RunHandle, entry: Entry, whole: bool) -> bool:

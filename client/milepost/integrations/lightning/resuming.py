@@ -1,5 +1,6 @@
 """Tying a Trainer to its run, and finding the checkpoint that it should start from."""
 
+import os
 from collections.abc import Iterator
 
 from milepost.errors import InvalidRequest
@@ -9,6 +10,7 @@ from milepost.integrations.lightning.hooks import Hooks, callbacks, savers
 from milepost.integrations.lightning.logger import MilepostLogger
 from milepost.integrations.lightning.packages import OnExceptionCheckpoint, SLURMEnvironment, Trainer
 from milepost.integrations.lightning.steps import Steps
+from milepost.integrations.lightning.urls import is_elsewhere
 from milepost.integrations.lightning.weights import is_fitting
 from milepost_core.protocol.catalog import Entry
 
@@ -22,11 +24,17 @@ def resume_path(trainer: Trainer, *, healthy: bool = False) -> str | None:
     With `healthy`, it goes back to the last healthy checkpoint.
 
     Raises:
-        InvalidRequest: The trainer has no `MilepostCheckpointIO`.
+        InvalidRequest: The trainer has no `MilepostCheckpointIO`, or saves only to another run.
         DeserializeError: The run has checkpoints, but none that training can go on from.
     """
-    if plugin_of(trainer) is None or (hooks := attach(trainer)) is None:
+    if (plugin := plugin_of(trainer)) is None or (hooks := attach(trainer)) is None:
         raise InvalidRequest("resume_path needs Trainer(plugins=[MilepostCheckpointIO(run)])")
+    name, folders = plugin.handle.run.name, [each.dirpath for each in savers(trainer)]
+    if folders and all(is_elsewhere(folder, name) for folder in folders):
+        raise InvalidRequest(
+            f"the checkpoints go to {folders[0]}, and resuming looks in {name}. "
+            "Give the dirpath and the plugin the same run, or pass a file's URL as ckpt_path"
+        )
     hooks.resuming, hooks.healthy = True, healthy
     hooks.path = hooks.look(together=False)
     return hooks.path
@@ -100,7 +108,7 @@ def _candidates(trainer: Trainer, plugin: PluginState, keyword: object) -> Itera
     if keyword == "last":
         yield from newest
     elif keyword == "hpc":
-        yield from (entry for entry in newest if (entry.name or "").startswith(HPC))
+        yield from (entry for entry in newest if os.path.basename(entry.name or "").startswith(HPC))
     elif (saver := next(iter(savers(trainer)), None)) and not saver.best_model_path:
         # It has saved nothing in this process, so rank as it would have: the first of equals, and no NaN.
         if (metric := saver.monitor) is None:

@@ -15,6 +15,7 @@ from milepost.integrations.lightning import hyperparameters, reading
 from milepost.integrations.lightning.checkpoints import PluginState, is_scratch
 from milepost.integrations.lightning.packages import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from milepost.integrations.lightning.paths import details
+from milepost.integrations.lightning.urls import absolute, if_local, is_elsewhere, name_of
 from milepost.integrations.lightning.weights import is_fitting
 from milepost.recorder import Description
 from milepost_core.protocol.catalog import Entry
@@ -44,12 +45,16 @@ class _Replacement:
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
+        if is_elsewhere(filepath, name := self._handle.run.name):
+            raise InvalidRequest(
+                f"this strategy can save only to the plugin's run, {name}, not to {filepath}"
+            )
         if is_scratch(filepath):
             self._own_save(checkpoint, filepath, storage_options)
             return
         if storage_options is not None:
             raise InvalidRequest("MilepostCheckpointIO takes no storage_options")
-        path = ranks.world().first(lambda: os.path.abspath(filepath))
+        path = ranks.world().first(lambda: absolute(filepath))
         save = self._save(checkpoint, path, self._plugin.describe(checkpoint, filepath))
         if self._strategy.is_global_zero:
             self._plugin.saved(path, save)
@@ -85,9 +90,7 @@ class _AsRecords(_Replacement):
     def _save(
         self, checkpoint: dict[str, Any], path: str, description: Description
     ) -> Future[CheckpointEntry]:
-        return self._handle.joint_save_later(
-            self._plugin.storable(checkpoint), os.path.basename(path), description
-        )
+        return self._handle.joint_save_later(self._plugin.storable(checkpoint), name_of(path), description)
 
     def _load(self, entry: Entry, fitting: bool, options: dict[str, Any]) -> Any:
         strategy, source = self._strategy, reference(entry)
@@ -113,11 +116,11 @@ class _AsFiles(_Replacement):
         def write(folder: Path) -> None:
             self._own_save(checkpoint, folder / _NAME)
 
-        return _folders.save(self._handle, write, os.path.dirname(path), os.path.basename(path), description)
+        return _folders.save(self._handle, write, if_local(os.path.dirname(path)), name_of(path), description)
 
     def _load(self, entry: Entry, fitting: bool, options: dict[str, Any]) -> Any:
         trainer = self._strategy.lightning_module.trainer
-        parent = ranks.world().first(lambda: os.path.abspath(trainer.default_root_dir))
+        parent = ranks.world().first(lambda: if_local(trainer.default_root_dir))
 
         def read(folder: Path) -> Any:
             return self._own_load(folder / _NAME, **options)
