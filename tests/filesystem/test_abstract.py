@@ -10,7 +10,7 @@ from fsspec.tests.abstract.common import GLOB_EDGE_CASES_TESTS
 from milepost.filesystem import MilepostFileSystem
 
 pytestmark = pytest.mark.slow
-# Each of these makes dozens of checkpoints, and differs from the next only in what fsspec itself does.
+# All of these would take minutes, and they differ mostly in what fsspec itself does.
 some_globs = pytest.mark.parametrize("case", GLOB_EDGE_CASES_TESTS["argvalues"][7::17])
 
 
@@ -56,6 +56,10 @@ class TestGet(abstract.AbstractGetTests, Fixtures):
         """Here the files are those of one checkpoint."""
         recorder.record_files(local_glob_edge_cases_files, "source")
         return f"{fs_path}/source"
+
+    @some_globs
+    def test_get_glob_edge_cases(self, case, request):
+        _call(super().test_get_glob_edge_cases, case, request)
 
 
 class TestOpen(abstract.AbstractOpenTests, abstract.AbstractPipeTests, Fixtures):
