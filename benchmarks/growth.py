@@ -15,8 +15,8 @@ from benchmarks.harness import table
 from milepost import ExperimentRun, RemoteCheckpointRecorder, Retention
 from milepost_core.analysis import points
 from milepost_core.protocol.references import Address
+from milepost_core.protocol.retention import Candidate, judge
 from milepost_server.db.catalog import runs
-from milepost_server.db.catalog.retention_rules import Candidate, judge
 from milepost_server.db.telemetry import series
 from tests.rig.postgres import Postgres
 from tests.rig.service import Service

@@ -1,5 +1,6 @@
 """Milepost's client: exact checkpoints and telemetry for training jobs."""
 
+from milepost._importing import import_run
 from milepost._state.precision import (
     DoublePrecisionSettings,
     FullPrecisionSettings,
@@ -62,6 +63,7 @@ __all__ = [
     "UnsupportedRecord",
     "download",
     "export_run",
+    "import_run",
     "link",
     "load",
     "record",

@@ -13,6 +13,7 @@ from milepost._catalog import Catalog, Label, Selectors, label, selector
 from milepost._distributed import joint
 from milepost._distributed.ranks import JaxWorld, World
 from milepost._load import driver, resuming
+from milepost._load.exporting import Choice, Format, write_checkpoint
 from milepost._progress import progress
 from milepost._state import labels
 from milepost._state.capture.snapshot import snapshot
@@ -26,7 +27,7 @@ from milepost_core.engine.deltas import Policy
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.engine.tensors import Snapshot
 from milepost_core.files import local
-from milepost_core.files.globs import FileFilter, Globs
+from milepost_core.files.globs import Globs
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Labels
 from milepost_core.protocol.fields import Count, Version
@@ -206,20 +207,27 @@ class RemoteCheckpointRecorder(Catalog):
         keys: str | Iterable[str] | None = None,
         files: Globs = None,
         exclude: Globs = None,
+        strip_prefix: str | None = None,
+        format: Format | None = None,
         overwrite: bool = False,
         **selectors: Unpack[Selectors],
     ) -> CheckpointEntry:
         """Write a checkpoint's files into a folder, whole or not at all, and return its entry.
 
-        A record, or the tensors that `keys` picks, are written as one safetensors file. `files` and
-        `exclude` are globs over file names. The other arguments and the errors are those of `load`.
+        A record, or the tensors that `keys` picks, are written as one file. The other arguments and the
+        errors are those of `load`.
+
+        Args:
+            files, exclude: Globs over the names of saved files.
+            strip_prefix: Take this, such as "model.", off the names that have it.
+            format: Write one "safetensors" or "torch" file. A record is safetensors by default.
 
         Raises:
             NotFound: A glob of `files` matches no file.
             InvalidRequest: The folder cannot be written, or a file exists and `overwrite` is False.
         """
-        picked, only = selector(name, selectors), FileFilter.of(files, exclude)
-        return driver.load_files(self._connection, self._client, picked, Path(folder), keys, overwrite, only)
+        picked, choice = selector(name, selectors), Choice.of(keys, files, exclude, strip_prefix, format)
+        return write_checkpoint(self._connection, self._client, picked, Path(folder), choice, overwrite)
 
     def resume(
         self, into: Any, *, name: Label = None, healthy: bool = False, strict: bool = True

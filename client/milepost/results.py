@@ -1,5 +1,6 @@
 """The types that a run and a recorder return, for annotations. A later release may add fields to them."""
 
+from milepost._importing import Imported, ImportReport
 from milepost._session.outbox import Pending
 from milepost_core.engine.diff import Diff, Distance
 from milepost_core.protocol.catalog import FileInfo, ProjectStats, Run, Stats, Verdict
@@ -11,6 +12,8 @@ __all__ = [
     "Distance",
     "Divergence",
     "FileInfo",
+    "ImportReport",
+    "Imported",
     "Message",
     "Pending",
     "ProjectStats",

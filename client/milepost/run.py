@@ -252,8 +252,11 @@ class ExperimentRun:
         self._connection.close(None)
 
     def fail(self, reason: object) -> None:
-        """As `finish`, but mark the run failed for `reason`, unless another live job holds it."""
-        self._connection.check_may_hold("mark it failed")
+        """As `finish`, but mark the run failed for `reason`, unless another live job holds it.
+
+        An attached job only ends itself.
+        """
+        self._connection.check_writable()
         self._connection.close(str(reason))
 
     def _timeline(self, step: int) -> TelemetryQueue | None:

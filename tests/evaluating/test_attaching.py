@@ -35,8 +35,7 @@ def test_an_attached_job_writes_and_ends_without_touching_the_state(trainer_stat
             evaluator.update(1, metrics={ending: 1})
             assert run.info().state == trainer_state
             if ending == "fail":
-                with contextlib.suppress(InvalidRequest):
-                    run.fail("the evaluator gave up")
+                run.fail("the evaluator gave up")
             elif ending == "raise":
                 raise ZeroDivisionError
     crashed = forking.run([sys.executable, "-c", CRASH, run.name], forking.SERVICE)

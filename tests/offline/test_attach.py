@@ -12,7 +12,6 @@ def test_it_needs_a_run_and_refuses_what_a_holder_does(recorder, open_run):
     for call in (
         lambda: RemoteCheckpointRecorder(run).resume(state),
         lambda: run.rewind(1),
-        lambda: run.fail("no"),
     ):
         with pytest.raises(InvalidRequest, match="never holds the run"):
             call()

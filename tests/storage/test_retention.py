@@ -4,7 +4,7 @@ import time
 import pytest
 
 from milepost import InvalidRequest, RemoteCheckpointRecorder, Retention
-from milepost_server.db.catalog.retention_rules import SUPERSEDED_SECS, Candidate, judge
+from milepost_core.protocol.retention import SUPERSEDED_SECS, Candidate, judge
 
 NOW = 10 * SUPERSEDED_SECS
 

@@ -136,6 +136,9 @@ class RunClient(ServiceClient):
     def start_attempt(self, wanted: NewAttempt) -> Attempt:
         return self._call(Attempt, "POST", f"{self._path}/attempts", wanted)
 
+    def attempts(self) -> Iterator[Attempt]:
+        return self._pages(Attempt, f"{self._path}/attempts")
+
     def prune(self, wanted: Prune) -> list[Verdict]:
         return self._call(Page[Verdict], "POST", f"{self._path}/prune", wanted).items
 

@@ -89,11 +89,11 @@ def _set_torch(cpu: Any, cuda: list[Any], mps: Any) -> None:
     if (torch := torch_tensors.imported()) is None:
         warnings.warn("torch's generator is not restored, since torch has not been imported", stacklevel=3)
         return
-    torch.set_rng_state(torch.from_numpy(cpu))
+    torch.set_rng_state(torch.as_tensor(cpu))
     if mps is not None and torch.backends.mps.is_available():
-        torch.mps.set_rng_state(torch.from_numpy(mps))
+        torch.mps.set_rng_state(torch.as_tensor(mps))
     if cuda and torch.cuda.is_available():
         # Before CUDA starts, torch would queue these and then run any queued seeding over them.
         torch.cuda.init()
         for index, state in enumerate(cuda[: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(torch.from_numpy(state), index)
+            torch.cuda.set_rng_state(torch.as_tensor(state), index)

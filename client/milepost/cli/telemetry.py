@@ -1,12 +1,12 @@
 """Commands on a run's history: `analyze` and `export`."""
 
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from milepost._load.exporting import history
 from milepost.cli.names import RunName
 from milepost.cli.remote import connect_to
 from milepost.cli.terminal import AsJson, note, print_fields, print_json
@@ -48,12 +48,7 @@ def export(
     form: Annotated[Format, typer.Option("--format")] = "jsonl",
 ) -> None:
     """Write a run's history to standard output."""
-    # Page by page, and not by the service's own export, so that a page can be retried.
-    client = connect_to(run)
-    rows: Iterator[Any] = client.steps(dict) if kind == "steps" else client.messages(dict)
-    if kind == "metrics":
-        rows = ({"name": name, **row} for name in client.metric_names() for row in client.metric(dict, name))
-    sys.stdout.buffer.writelines(write(rows, kind, form))
+    sys.stdout.buffer.writelines(write(history(connect_to(run), kind), kind, form))
 
 
 def _looks_like_file(source: str) -> bool:

@@ -66,7 +66,7 @@ class Tree:
 
     def _related(self, place: Place) -> list[Entry]:
         if self._listed is None or self._listed[0] != place:
-            self._listed = place, list(self.client(place).entries(newest_first=True))
+            self._listed = place, list(self.client(place).entries(True, around=place.name or None))
         return self._listed[1]
 
     def info(self, place: Place) -> Info:

@@ -24,18 +24,8 @@ router = routing.router("checkpoints")
 
 _QUERY = {
     *("name", "tag", "step", "healthy", "superseded", "metric", "mode"),
-    *(
-        "order",
-        "cursor",
-        "limit",
-        "tensor_names",
-        "force",
-        "keys",
-        "file",
-        "files",
-        "exclude",
-        "strip_prefix",
-    ),
+    *("order", "around", "cursor", "limit", "tensor_names", "force"),
+    *("keys", "file", "files", "exclude", "strip_prefix"),
 }
 
 
@@ -78,10 +68,14 @@ def list_checkpoints(
     order: Literal["oldest", "newest"] = "oldest",
     cursor: Cursor = None,
     limit: Limit = 100,
+    around: Label | None = None,
 ) -> Response:
-    """The entries that match. With `superseded`, also those that a resume or a rewind has left behind."""
+    """The entries that match. With `superseded`, also those that a resume or a rewind has left behind.
+
+    With `around`, such as `a/b`, only those named `a`, `a/b`, or `a/b/` and more.
+    """
     key = caller.run(project, run, "read")
-    page = entries.listing(caller.database, key, filters, cursor, limit, order == "newest")
+    page = entries.listing(caller.database, key, filters, cursor, limit, order == "newest", around)
     # `answer` would walk every value, though only a metric can be one that JSON lacks.
     items = [vars(entry) | {"metrics": wire.plain(entry.metrics)} for entry in page.items]
     return Response(orjson.dumps({"items": items, "next": page.next}), media_type="application/json")

@@ -31,7 +31,6 @@ from milepost_core.engine.driver import OpenUpload, SaveRequest
 from milepost_core.format.manifest import Manifest
 from milepost_core.protocol.catalog import (
     MOVED_ON,
-    Attempt,
     Cut,
     Entry,
     Heartbeat,
@@ -110,7 +109,7 @@ class Replay:
     def _learn(self) -> Position:
         """Ask what the service has already. All the events before the last of that have been sent too."""
         ledger, sent = self._ledger, self._sent
-        started = {each.id: each.number for each in attempts(self._client)}
+        started = {each.id: each.number for each in self._client.attempts()}
         done = sent.events
         # Newest first, so that none is missed while another copy is being sent.
         for index, event in reversed(list(enumerate(ledger.events))):
@@ -316,7 +315,3 @@ class _GuardedSave(ClientSave):
 class _OpenEnded(Uploader):
     def close(self, failure: BaseException | None) -> None:
         super().close(None)
-
-
-def attempts(client: RunClient) -> Iterator[Attempt]:
-    return client._pages(Attempt, f"{client._path}/attempts")

@@ -69,10 +69,16 @@ def get(database: Database, run: RunKey, selector: Selector) -> tuple[Entry, str
 
 
 def listing(
-    database: Database, run: RunKey, selector: Selector, cursor: int | None, limit: int, newest_first: bool
+    database: Database,
+    run: RunKey,
+    selector: Selector,
+    cursor: int | None,
+    limit: int,
+    newest_first: bool,
+    around: str | None = None,
 ) -> Page[Entry]:
     with database.read() as sql:
-        return page_of(sql, run, selector, cursor, limit, newest_first)
+        return page_of(sql, run, selector, cursor, limit, newest_first, around)
 
 
 def page_of(
@@ -82,8 +88,14 @@ def page_of(
     cursor: int | None,
     limit: int,
     newest_first: bool = False,
+    around: str | None = None,
 ) -> Page[Entry]:
     query = _matching(sql, run, selector).where(*_in_history(selector))
+    if around is not None:
+        # Not LIKE, which ignores case on SQLite.
+        is_below = sa.func.substr(entries.c.name, 1, len(around) + 1) == f"{around}/"
+        above = [around[:at] for at, character in enumerate(f"{around}/") if character == "/"]
+        query = query.where(is_below | entries.c.name.in_(above))
     bulky = (entries.c.metadata, entries.c.metrics)
     rows, following = page(sql, query, entries.c.version, cursor, limit, newest_first, bulky)
     return Page(describe(sql, run, rows), following)

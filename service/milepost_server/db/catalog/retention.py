@@ -9,10 +9,10 @@ import sqlalchemy as sa
 from milepost_core.protocol.catalog import Notice, Prune, Retention, Verdict
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import MAX_BATCH
+from milepost_core.protocol.retention import UNRANKED, Candidate, judge
 from milepost_server.db import tables
 from milepost_server.db.catalog import entries, followers, health, runs, scores
 from milepost_server.db.catalog.projects import ProjectKey
-from milepost_server.db.catalog.retention_rules import UNRANKED, Candidate, judge
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import objects
 from milepost_server.db.database import Database
