@@ -24,8 +24,8 @@ from milepost import ExperimentRun, RemoteCheckpointRecorder
 from tests.rig import s3
 
 FOLLOWERS, CHANGED = 3, 0.01
-# A 32-bit index and a 16-bit value for each change, as a share of the raw size.
-SPARSE_SHARE = CHANGED * 6 / 2
+# Of the raw size, to send a 32-bit index and a value for each change: 3%, and a little for framing.
+SPARSE_SHARE = 0.031
 
 
 class Milepost:
@@ -129,7 +129,7 @@ def compare(updates, full_every):
         times = (statistics.median(secs) / peer_secs, *map(statistics.median, (secs, publishing)), max(secs))
         shares = (statistics.mean(sizes) / raw, min(sizes) / raw)
         rows.append([name, *(f"{each:.2f}" for each in times), *(f"{each:.1%}" for each in shares)])
-    rows.append(["indices and values, by arithmetic", *itertools.repeat("", 4), *[f"{SPARSE_SHARE:.1%}"] * 2])
+    rows.append(["indices and values, not measured", *itertools.repeat("", 4), *[f"{SPARSE_SHARE:.1%}"] * 2])
     headings = ["share of the time", "median s", "of which publishing", "slowest s", "mean bytes", "fewest"]
     table([f"{updates} updates of {raw / 1e6:.0f} MB", *headings], rows)
 
