@@ -26,6 +26,7 @@ from milepost.errors import (
     TooLarge,
     UnsupportedRecord,
 )
+from milepost.project import Project
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.references import download, export_run, link, load
 from milepost.run import ExperimentRun
@@ -49,6 +50,7 @@ __all__ = [
     "InvalidRequest",
     "NotFound",
     "PrecisionSettings",
+    "Project",
     "Record",
     "RecorderError",
     "RemoteCheckpointRecorder",

@@ -204,7 +204,7 @@ class Catalog:
             return diff.compare(before, after, distances)
 
     def _resolve(self, ref: int | str | Entry) -> tuple[RunClient, Selector]:
-        if isinstance(ref, str) and "/" in ref:
+        if isinstance(ref, str) and ("/" in ref or "@" in ref[1:]):
             return self._client.checkpoint(ref)
         if isinstance(ref, str):
             return self._client, parse_ref(ref.removeprefix("@"))

@@ -1,7 +1,8 @@
 """Reading checkpoints by name, such as `project/run@best`, with no run to open.
 
-A reference is `project/run` and then `@12`, `@latest`, `@tag:NAME`, `@best` or `@best:METRIC:max`. Each
-function takes `url` and `token` as `ExperimentRun` does, and needs only a token that may read.
+A reference is `project/run` and then `@12`, `@latest`, `@tag:NAME`, `@best` or `@best:METRIC:max`; or it is
+an alias, such as `project@production`. Each function takes `url` and `token` as `ExperimentRun` does, and
+needs only a token that may read.
 """
 
 import contextlib

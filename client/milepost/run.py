@@ -1,16 +1,18 @@
 """The run: a training job's name, settings and telemetry."""
 
+import dataclasses
 import functools
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self, SupportsIndex
 
 from milepost._client.settings import endpoint, is_offline
+from milepost._session import provenance as origins
 from milepost._session.connection import Connection, Mode
 from milepost._session.outbox import Pending
-from milepost._state import labels
+from milepost._state.labels import document, flattened
 from milepost._telemetry.queue import TelemetryQueue
 from milepost._telemetry.scalars import capture, step_number
 from milepost._telemetry.steps import StepRecord
@@ -21,6 +23,7 @@ from milepost_core.protocol.catalog import (
     Prune,
     Retention,
     Run,
+    RunChange,
     RunSettings,
     Stats,
     Verdict,
@@ -43,11 +46,15 @@ class ExperimentRun:
         url, token: By default MILEPOST_URL and MILEPOST_TOKEN, or else what `milepost login` saved.
         config: A dict, or a config object of any library, to merge into the run's config.
         retention: Which checkpoints to keep. By default the run keeps its rules, and a new run everything.
-        parent: A checkpoint such as `project/run@12`, which makes a new run a fork of it.
+        parent: A checkpoint such as `project/run@12`, or an alias, which makes a new run a fork of it.
         mode: With "read", it creates and changes nothing, and every write raises `InvalidRequest`. With
             "attach", it visits a run that exists: it may log, tag and update, and never holds the run.
             With "offline", it touches no network, and keeps everything in the spool for `milepost sync`.
             MILEPOST_MODE=offline turns "write" into "offline".
+        labels: Words to find the run by. They join those that it has.
+        notes: Text for people, if the run has none yet.
+        provenance: With False, or MILEPOST_PROVENANCE=off, the job's command, git commit and library
+            versions are not recorded.
 
     Raises:
         RunNotFound: The run does not exist, and the mode is "read" or "attach".
@@ -67,12 +74,17 @@ class ExperimentRun:
         retention: Retention | None = None,
         parent: str | None = None,
         mode: Mode = "write",
+        labels: Iterable[str] | None = None,
+        notes: str | None = None,
+        provenance: bool | None = None,
     ) -> None:
         address = Address.parse(name)
         given = {
-            "config": None if config is None else labels.document(config, "config"),
+            "config": None if config is None else document(config, "config"),
             "retention": retention,
             "parent": parent,
+            "labels": _listed(labels),
+            "notes": notes,
         }
         settings = wire.parse(RunSettings, given)
         mode = wire.parse(Mode, mode, "mode")
@@ -81,7 +93,12 @@ class ExperimentRun:
         if mode in ("read", "attach") and settings != RunSettings():
             raise InvalidRequest(
                 f"mode={mode!r} leaves the run's settings alone, so it takes no config, retention or parent"
+                + "; annotate changes its labels and notes" * (labels is not None or notes is not None)
             )
+        if mode in ("write", "offline") and origins.is_wanted(
+            wire.parse(bool | None, provenance, "provenance")
+        ):
+            settings = dataclasses.replace(settings, provenance=origins.collect())
         self.name = str(address)
         self._connection = Connection(
             address, None if mode == "offline" else endpoint(url, token), settings, mode
@@ -126,7 +143,7 @@ class ExperimentRun:
             )
         logged = (
             step_number(step),
-            {_metric_name(name): capture(value, name) for name, value in labels.flattened(values)},
+            {_metric_name(name): capture(value, name) for name, value in flattened(values)},
         )
         if queue := self._timeline(logged[0]):
             queue.buffer.metrics.append(logged)
@@ -135,7 +152,7 @@ class ExperimentRun:
 
     def log_config(self, config: Any) -> None:
         """Merge a dict or a config object into the run's config. What JSON cannot hold becomes text."""
-        self._connection.session().outbox.telemetry.buffer.configs.append(labels.document(config, "config"))
+        self._connection.session().outbox.telemetry.buffer.configs.append(document(config, "config"))
 
     def log_info(self, message: object) -> None:
         """Queue `str(message)` for the run's messages."""
@@ -199,6 +216,22 @@ class ExperimentRun:
         """The run's state, config and retention, as the service has them now."""
         self.flush()
         return self._client.info()
+
+    def forks(self) -> list[Run]:
+        """The runs that were forked from this one, oldest first, in the projects that the token reaches."""
+        return list(self._client.forks())
+
+    def annotate(
+        self,
+        *,
+        notes: str | None = None,
+        labels: Iterable[str] | None = None,
+        unlabel: Iterable[str] | None = None,
+    ) -> None:
+        """Replace the run's `notes`, add `labels`, and take those of `unlabel` off."""
+        self._connection.check_writable()
+        given = {"notes": notes, "add_labels": _listed(labels), "remove_labels": _listed(unlabel)}
+        self._client.change(wire.parse(RunChange, given))
 
     def stats(self) -> Stats:
         """How many checkpoints the run has, and how many bytes they take."""
@@ -273,6 +306,12 @@ class ExperimentRun:
                     text[start : start + _MESSAGE_CHARACTERS], level, time.time(), secrets.token_hex(8)
                 )
             )
+
+
+def _listed(labels: object) -> object:
+    if isinstance(labels, str):
+        return [labels]
+    return list(labels) if isinstance(labels, Iterable) and not isinstance(labels, Mapping) else labels
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -46,6 +46,8 @@ _GAUGES = {
     "used_bytes": "What all projects hold in the store.",
     "damaged_chunks": "Chunks known to be missing or damaged.",
     "objects_awaiting_deletion": "Objects that collection has marked.",
+    "diverged_runs": "Runs whose history has diverged.",
+    "lost_runs": "Runs whose job has fallen silent.",
 }
 
 
@@ -70,7 +72,8 @@ class _Everything(Collector):
         yield from counted.collect()
         values = {}
         with contextlib.suppress(ServiceUnavailable):
-            values = stats.of_service(self._service.database)
+            database, lease_secs = self._service.database, self._service.settings.lease_secs
+            values = stats.of_service(database) | stats.troubled_runs(database, lease_secs)
         for name, value in values.items():
             yield GaugeMetricFamily(f"milepost_{name}", _GAUGES[name], value)
         yield GaugeMetricFamily("milepost_database_up", "Whether the database answers.", bool(values))

@@ -1,12 +1,13 @@
 """The service's settings, read from MILEPOST_* variables."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 import platformdirs
-from pydantic import AfterValidator, Field, SecretStr, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from milepost_core.protocol.errors import InvalidRequest
 
@@ -16,6 +17,17 @@ def _endpoint(url: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("must be a URL such as http://host:9000")
     return url.rstrip("/")
+
+
+def _hosts(given: object) -> object:
+    if not isinstance(given, str):
+        return given
+    hosts = given.lower().replace(",", " ").split()
+    if odd := [
+        host for host in hosts if not re.fullmatch(r"([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", host, re.ASCII)
+    ]:
+        raise ValueError(f"must be hosts such as hooks.slack.com,relay:8080, and not {odd[0]!r}")
+    return hosts
 
 
 Endpoint = Annotated[str, AfterValidator(_endpoint)]
@@ -43,6 +55,8 @@ class Settings(BaseSettings):
     memory_bytes: int = Field(default=512 << 20, ge=16 << 20)
     idle_secs: int = Field(default=75, ge=1, le=86400)
     telemetry_copy_secs: float = Field(default=20, gt=0, le=86400)
+    public_url: Endpoint | None = None
+    webhook_hosts: Annotated[frozenset[str], NoDecode, BeforeValidator(_hosts)] = frozenset()
     log_format: Literal["auto", "json", "text"] = "auto"
     log_level: Literal["info", "warning", "error"] = "info"
 

@@ -1,4 +1,4 @@
-"""One typed method for each route. No other module of the client builds a path."""
+"""One typed method for each route of the service and of a run. `projects.py` has a project's."""
 
 import contextlib
 import threading
@@ -13,6 +13,7 @@ from milepost._client.transport import Transport
 from milepost.errors import RecorderError
 from milepost_core.format.chunk import FORMATS
 from milepost_core.protocol import wire
+from milepost_core.protocol.aliases import Alias, AliasName
 from milepost_core.protocol.catalog import (
     VISITOR,
     Attempt,
@@ -34,13 +35,12 @@ from milepost_core.protocol.catalog import (
     Stats,
     Verdict,
 )
-from milepost_core.protocol.fields import MAX_BATCH, Id, Name, Version, printable, shortened
+from milepost_core.protocol.fields import MAX_BATCH, Name, Version, printable, shortened
 from milepost_core.protocol.following import EntryChange, NewEntries
 from milepost_core.protocol.guards import Guards
 from milepost_core.protocol.links import Link, NewLink
-from milepost_core.protocol.references import Address, parse_checkpoint
+from milepost_core.protocol.references import Address, parse_alias, parse_checkpoint
 from milepost_core.protocol.telemetry import Analysis, Thresholds
-from milepost_core.protocol.tokens import IssuedToken, NewToken, Token
 from milepost_core.protocol.uploads import (
     ChunkList,
     Commit,
@@ -72,7 +72,9 @@ class ServiceClient(Transport):
         return client
 
     def checkpoint(self, name: str) -> tuple["RunClient", Selector]:
-        """Where a name such as `project/run@12` leads."""
+        """Where a name such as `project/run@12` leads. For `project@alias`, it asks the service."""
+        if alias := parse_alias(name):
+            name = self._call(Alias, "GET", alias_path(*alias)).checkpoint
         address, selector = parse_checkpoint(name)
         return self.run(address), selector
 
@@ -80,22 +82,10 @@ class ServiceClient(Transport):
         return self._pages(Project, "/v1/projects")
 
     def project_stats(self, project: str) -> ProjectStats:
-        return self._call(ProjectStats, "GET", f"{_project(project)}/stats")
+        return self._call(ProjectStats, "GET", f"{project_path(project)}/stats")
 
     def set_quota(self, project: str, quota: Quota) -> None:
-        self._request("PUT", f"{_project(project)}/quota", quota)
-
-    def runs(self, project: str) -> Iterator[Run]:
-        return self._pages(Run, f"{_project(project)}/runs")
-
-    def issue_token(self, project: str, wanted: NewToken) -> IssuedToken:
-        return self._call(IssuedToken, "POST", f"{_project(project)}/tokens", wanted)
-
-    def tokens(self, project: str) -> Iterator[Token]:
-        return self._pages(Token, f"{_project(project)}/tokens")
-
-    def revoke_token(self, project: str, token_id: str) -> None:
-        self._delete(f"{_project(project)}/tokens/{wire.parse(Id, token_id, 'the id')}")
+        self._request("PUT", f"{project_path(project)}/quota", quota)
 
     def issue_ticket(self) -> str:
         return self._call(dict[str, str], "POST", "/ui/tickets")["ticket"]
@@ -129,6 +119,9 @@ class RunClient(ServiceClient):
 
     def heartbeat(self, beat: Heartbeat) -> HeartbeatReply:
         return self._call(HeartbeatReply, "POST", f"{self._path}/heartbeat", beat)
+
+    def forks(self) -> Iterator[Run]:
+        return self._pages(Run, f"{self._path}/forks")
 
     def release(self) -> None:
         self._delete(f"{self._path}/holder")
@@ -229,21 +222,21 @@ class RunClient(ServiceClient):
         return Link(f"{self.url}/{made.path}", made.path, made.expires_at)
 
     def renew_lease(self, lease: str) -> None:
-        self._request("PUT", f"{_project(self.address.project)}/leases/{lease}")
+        self._request("PUT", f"{project_path(self.address.project)}/leases/{lease}")
 
     def end_lease(self, lease: str) -> None:
-        self._delete(f"{_project(self.address.project)}/leases/{lease}")
+        self._delete(f"{project_path(self.address.project)}/leases/{lease}")
 
     def sign_gets(self, digests: list[str]) -> Locations:
         return self._call(
             Locations,
             "POST",
-            f"{_project(self.address.project)}/chunks/urls",
+            f"{project_path(self.address.project)}/chunks/urls",
             ChunkList(digests, list(FORMATS)),
         )
 
     def inspect_chunk(self, digest: str) -> None:
-        self._request("POST", f"{_project(self.address.project)}/chunks/{digest}/inspection")
+        self._request("POST", f"{project_path(self.address.project)}/chunks/{digest}/inspection")
 
     # Telemetry.
 
@@ -290,7 +283,7 @@ class RunClient(ServiceClient):
 
     @property
     def _path(self) -> str:
-        return f"{_project(self.address.project)}/runs/{quote(self.address.run, safe='')}"
+        return f"{project_path(self.address.project)}/runs/{quote(self.address.run, safe='')}"
 
     def _entry(self, version: int) -> str:
         return f"{self._path}/checkpoints/{wire.parse(Version, version, 'version')}"
@@ -299,8 +292,12 @@ class RunClient(ServiceClient):
         return self.job.headers() if self.job and f"{path}/".startswith(f"{self._path}/") else {}
 
 
-def _project(name: str) -> str:
+def project_path(name: str) -> str:
     return f"/v1/projects/{_name(name, 'the project')}"
+
+
+def alias_path(project: str, alias: str) -> str:
+    return f"{project_path(project)}/aliases/{quote(wire.parse(AliasName, alias, 'the alias'), safe='')}"
 
 
 def _name(name: str, what: str) -> str:

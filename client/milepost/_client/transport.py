@@ -35,7 +35,11 @@ _T = TypeVar("_T")
 _MAX_PAGES = 10_000
 _MAX_VALUES = 10_000_000
 _HEADER_LINE = re.compile(r"[\w-]+: [ -~]*", re.ASCII)
-_BY_CODE = errors.BY_CODE | {"no_checkpoint_yet": CheckpointNotFound, "run_deleted": RunNotFound}
+_BY_CODE = errors.BY_CODE | {
+    "no_checkpoint_yet": CheckpointNotFound,
+    "run_deleted": RunNotFound,
+    "alias_not_found": CheckpointNotFound,
+}
 _BY_STATUS = {401: AuthError, 403: AuthError, 404: NotFound, 409: Conflict, 413: TooLarge}
 
 
@@ -158,7 +162,7 @@ class Transport:
         given = {
             key: str(v).lower() if isinstance(v, bool) else v for key, v in query.items() if v is not None
         }
-        url = f"{self.url}{path}?{urlencode(given)}" if given else self.url + path
+        url = f"{self.url}{path}?{urlencode(given, doseq=True)}" if given else self.url + path
         headers = {"Authorization": f"Bearer {self._endpoint.token}", "Content-Type": "application/json"}
         headers |= self._headers(path)
         data = None if body is None else memoryview(body if isinstance(body, bytes) else wire.dumps(body))

@@ -46,6 +46,7 @@ class Connection:
     ) -> None:
         """Only the mode "offline" has no endpoint."""
         self.mode, self.writable = mode, mode != "read"
+        self._provenance = settings.provenance
         self.job = Job(VISITOR) if mode == "attach" else Job()
         cache, leads = Cache(disk := Disk.configured()), mode in ("write", "offline")
         self.client: RunClient
@@ -149,7 +150,9 @@ class Connection:
         session, disk = self.session(), self.saver.cache.disk
         if resumes and self.job.id == VISITOR:  # it had ended, and now begins again
             self.job.id, session.heartbeat.leads = new_id(), True
-        attempt = self.client.start_attempt(NewAttempt(version, False, new_id(), resumes))
+        attempt = self.client.start_attempt(
+            NewAttempt(version, False, new_id(), resumes, provenance=self._provenance if resumes else None)
+        )
         if (seen := sightings.read(disk, self.client.address)) and seen.run_id == self.opened.id:
             sightings.note(disk, self.client.address, dataclasses.replace(seen, attempt=attempt.number))
         self.job.trains |= resumes

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from milepost.cli.names import CheckpointName, RunName, complete, spell
-from milepost.cli.remote import connect, connect_to, resolve
+from milepost.cli.remote import connect, connect_to, connect_to_project, resolve
 from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, print_table, report
 from milepost.cli.units import seconds
 from milepost.entry import reference
@@ -20,7 +20,6 @@ from milepost_core.protocol.catalog import (
     Prune,
     Retention,
 )
-from milepost_core.protocol.references import parse_checkpoint
 
 
 def tag(
@@ -50,14 +49,18 @@ def rm(
     force: Annotated[bool, typer.Option("--force", help="Even if it is tagged, or a fork needs it.")] = False,
     yes: Yes = False,
     as_json: AsJson = False,
+    is_project: Annotated[bool, typer.Option("--project", help="The target is a whole project.")] = False,
 ) -> None:
-    """Delete a checkpoint, or a run with all that it holds."""
-    if "@" in target:
+    """Delete a checkpoint, or a run or a project with all that it holds."""
+    if is_project:
+        name = (project := connect_to_project(target)).name
+        what = f"the project {name}, with its {project.project_stats(name).num_checkpoints} checkpoint(s)"
+        delete = functools.partial(project.delete)
+    elif "@" in target:
         client, entry = resolve(target)
         name, what = reference(entry), spell(entry)
         delete = functools.partial(client.delete_entry, entry.version)
-        if not force:  # a refusal comes before the question
-            client.guards(entry.version).check(what)
+        client.guards(entry.version).check(what, force)  # a refusal comes before the question
     else:
         client, name = connect_to(target), target
         what = f"the run {name}, with its {client.stats().num_checkpoints} checkpoint(s)"
@@ -113,10 +116,10 @@ def rewind(
     as_json: AsJson = False,
 ) -> None:
     """Make a checkpoint the latest. What came after it is superseded, not deleted."""
-    address, selector = parse_checkpoint(checkpoint)
     if not healthy and "@" not in checkpoint:
         raise InvalidRequest(f"say where to: {checkpoint}@VERSION, or --healthy")
-    client = connect().run(address).as_visitor()
+    found, selector = connect().checkpoint(checkpoint)
+    client = found.as_visitor()
     entry = client.find(dataclasses.replace(selector, healthy=healthy))
     # It destroys nothing, so a script need not answer.
     confirm(f"Rewind to {spell(entry)}?", yes or not sys.stdin.isatty())

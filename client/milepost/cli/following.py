@@ -4,25 +4,30 @@ import contextlib
 import json
 import shlex
 import subprocess
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
 
-from milepost.cli.names import CheckpointName, RunName, spell
+from milepost.cli.names import CheckpointName, complete, spell
 from milepost.cli.remote import connect_to, resolve
 from milepost.cli.terminal import AsJson, note, report
 from milepost.cli.units import seconds
 from milepost.entry import reference
 from milepost.errors import InvalidRequest
+from milepost.project import Project
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
 from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Entry
 from milepost_core.protocol.following import EntryChange
-from milepost_core.protocol.references import parse_metrics
+from milepost_core.protocol.references import parse_alias, parse_metrics
 
 
 def follow(
-    run: RunName,
+    run: Annotated[
+        str, typer.Argument(metavar="PROJECT/RUN", help="Or PROJECT@ALIAS.", autocompletion=complete)
+    ],
     name: Annotated[str | None, typer.Option(help="Only checkpoints with this label.")] = None,
     after: Annotated[int, typer.Option(help="Only versions after this one.")] = 0,
     command: Annotated[
@@ -34,18 +39,27 @@ def follow(
     timeout: Annotated[str | None, typer.Option(help="Fail if none comes for this long, such as 2h.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, one line for each.")] = False,
 ) -> None:
-    """Print a run's checkpoints as they commit, until the run has ended."""
+    """Print a run's checkpoints as they commit, until the run has ended; or those that an alias moves to."""
     secs, words = seconds(timeout, "--timeout"), _words(command or "")
+
+    def handle(entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            print(wire.dumps(entry).decode() if as_json else spell(entry), flush=True)
+            if words and (status := subprocess.call([*words, reference(entry)])):
+                note(f"milepost: {words[0]} failed on {spell(entry)}, with exit status {status}")
+                raise typer.Exit(1)
+
+    if alias := parse_alias(run):
+        if name or after or hold:
+            raise InvalidRequest("--name, --after and --hold go with a run, and not with an alias")
+        handle(Project(alias[0]).follow_alias(alias[1], timeout=secs))
+        return
     # Once the service has answered, the follower has the retry budget of a job.
     connect_to(run).info()
     with ExperimentRun(run, mode="read") as opened:
         entries = RemoteCheckpointRecorder(opened).follow(name, after=after, hold=hold, timeout=secs)
         with contextlib.closing(entries):
-            for entry in entries:
-                print(wire.dumps(entry).decode() if as_json else spell(entry), flush=True)
-                if words and (status := subprocess.call([*words, reference(entry)])):
-                    note(f"milepost: {words[0]} failed on {spell(entry)}, with exit status {status}")
-                    raise typer.Exit(1)
+            handle(entries)
         note(f"{run} has ended: {opened.info().state}.")
 
 

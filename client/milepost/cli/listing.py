@@ -1,22 +1,25 @@
 """Commands that look: `ls`, `show`, `diff` and `du`."""
 
-from collections.abc import Sequence
+import itertools
 from typing import Annotated
 
 import typer
 
 from milepost._client import download
+from milepost.cli.finding import Diverged, RunLabels, Settings, States, print_runs, run_filter
 from milepost.cli.names import CheckpointName, Place
-from milepost.cli.remote import connect, resolve
-from milepost.cli.terminal import AsJson, print_fields, print_json, print_table
+from milepost.cli.remote import connect, connect_to, connect_to_project, resolve
+from milepost.cli.terminal import AsJson, print_fields, print_json, print_list, print_table
 from milepost.cli.units import local_time, size
 from milepost.entry import reference
+from milepost.errors import InvalidRequest
 from milepost.recorder import RemoteCheckpointRecorder
 from milepost.run import ExperimentRun
 from milepost_core.engine.tensors import detail_of
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry, Selector, Stats
 from milepost_core.protocol.references import Address
+from milepost_core.protocol.search import By, Order, RunFilter, RunOrder
 
 _ROWS_SHOWN = 30
 _All = Annotated[bool, typer.Option("--all", "-a", help="Do not shorten long lists.")]
@@ -27,24 +30,42 @@ def ls(
     superseded: Annotated[bool, typer.Option("--superseded", help="Also what a resume left behind.")] = False,
     tag: Annotated[str | None, typer.Option(help="Only checkpoints with this tag.")] = None,
     as_json: AsJson = False,
+    state: States = None,
+    label: RunLabels = None,
+    config: Settings = None,
+    diverged: Diverged = None,
+    sort: Annotated[str | None, typer.Option(help="A metric to sort runs by.")] = None,
+    by: Annotated[By | None, typer.Option(help="Which of its values; by default the last.")] = None,
+    order: Annotated[Order | None, typer.Option(help="By default desc for max, and else asc.")] = None,
+    metric: Annotated[list[str] | None, typer.Option(help="A metric to show for each run.")] = None,
+    setting: Annotated[list[str] | None, typer.Option(help="A setting to show for each run.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="The most runs to list.")] = None,
 ) -> None:
     """List the projects, a project's runs, or a run's checkpoints."""
-    service, place = connect(), (place or "").rstrip("/")
-    items: Sequence[object]
+    place = (place or "").rstrip("/")
+    wanted, ordered = run_filter(state, label, config, diverged), RunOrder(sort, by, order)
+    is_about_runs = (wanted, ordered) != (RunFilter(), RunOrder()) or metric or setting or limit
+    if is_about_runs and ("/" in place or not place):
+        raise InvalidRequest("those options pick and sort runs, so they go with `ls PROJECT`")
+    if (superseded or tag) and "/" not in place:
+        raise InvalidRequest("--tag and --superseded pick checkpoints, so they go with `ls PROJECT/RUN`")
     if "/" in place:
-        items = entries = list(service.run(Address.parse(place)).entries(superseded=superseded, tag=tag))
-        headings, rows = "VERSION STEP NAME SAVED SIZE ADDED KIND TAGS METRICS", list(map(_row, entries))
+        entries = list(connect_to(place).entries(superseded=superseded, tag=tag))
+        headings = ("VERSION", "STEP", "NAME", "SAVED", "SIZE", "ADDED", "KIND", "TAGS", "METRICS")
+        print_list(as_json, entries, headings, list(map(_row, entries)))
     elif place:
-        items = runs = list(service.runs(place))
-        headings = "RUN STATE ATTEMPT SEEN REASON"
-        rows = [(f"{place}/{r.name}", r.state, r.attempt, local_time(r.heartbeat_at), r.reason) for r in runs]
+        runs = list(
+            itertools.islice(connect_to_project(place).runs(wanted, ordered, metric or [], limit), limit)
+        )
+        if as_json:
+            print_json(runs)
+        else:
+            print_runs(runs, ordered, metric or [], setting or [])
     else:
-        items = projects = list(service.projects())
-        headings, rows = "PROJECT MADE", [(each.name, local_time(each.created_at)) for each in projects]
-    if as_json:
-        print_json(items)
-    else:
-        print_table(headings.split(), rows)
+        projects = list(connect().projects())
+        print_list(
+            as_json, projects, ("PROJECT", "MADE"), [(p.name, local_time(p.created_at)) for p in projects]
+        )
 
 
 def show(checkpoint: CheckpointName, everything: _All = False, as_json: AsJson = False) -> None:
@@ -62,6 +83,7 @@ def show(checkpoint: CheckpointName, everything: _All = False, as_json: AsJson =
             "name": entry.name,
             "step": entry.step,
             "saved": f"{local_time(entry.timestamp_secs)}, in attempt {entry.attempt}",
+            "by": entry.created_by,
             "kind": _kind(entry),
             "size": f"{size(entry.full_bytes)}; it added {size(entry.stored_bytes)} to the store",
             "tags": " ".join(entry.tags) or None,
@@ -119,7 +141,7 @@ def du(place: Place = None, as_json: AsJson = False) -> None:
     if "/" in place:
         names, projects = [place], []
     elif place:
-        names, projects = [f"{place}/{run.name}" for run in service.runs(place)], [place]
+        names, projects = [f"{place}/{run.name}" for run in connect_to_project(place).runs()], [place]
     else:
         names, projects = [], [project.name for project in service.projects()]
     usage |= {name: service.run(Address.parse(name)).stats() for name in names}

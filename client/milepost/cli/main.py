@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 
 from milepost.cli import (
+    aliases,
     changing,
+    finding,
     following,
     importing,
     listing,
@@ -20,6 +22,7 @@ from milepost.cli import (
     telemetry,
     tokens,
     ui,
+    webhooks,
 )
 from milepost.errors import AuthError, InvalidRequest, NotFound, RecorderError, ServiceUnavailable
 from milepost_core.engine import codec
@@ -33,6 +36,9 @@ app.command()(login.login)
 app.command()(ui.ui)
 app.command()(listing.ls)
 app.command()(listing.show)
+app.command()(finding.info)
+app.command()(finding.best)
+app.command()(finding.annotate)
 app.command()(moving.push)
 app.command()(pulling.pull)
 app.command()(pulling.link)
@@ -49,6 +55,9 @@ app.command()(changing.rewind)
 app.command()(telemetry.analyze)
 app.command()(telemetry.export)
 app.command()(spool.sync)
+app.command()(tokens.audit)
+app.add_typer(aliases.app, name="alias")
+app.add_typer(webhooks.app, name="webhook")
 app.add_typer(tokens.app, name="token")
 app.add_typer(service.admin, name="admin")
 

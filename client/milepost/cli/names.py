@@ -6,7 +6,7 @@ from typing import Annotated, TypeAlias
 
 import typer
 
-from milepost.cli.remote import connect
+from milepost.cli.remote import connect, connect_to_project
 from milepost.entry import reference
 from milepost.errors import RecorderError
 from milepost_core.protocol.catalog import Entry
@@ -17,14 +17,17 @@ def complete(incomplete: str) -> list[str]:
     choices = []
     with contextlib.suppress(RecorderError):
         service = connect().briefly()
-        if "@" in incomplete:
+        if "@" in incomplete and "/" not in incomplete:
+            project = incomplete.partition("@")[0]
+            choices = [f"{project}@{alias.name}" for alias in connect_to_project(project).briefly().aliases()]
+        elif "@" in incomplete:
             address, _ = parse_checkpoint(incomplete.partition("@")[0])
             recent = list(itertools.islice(service.run(address).entries(newest_first=True, page=100), 100))
             tags = dict.fromkeys(f"tag:{tag}" for entry in recent for tag in entry.tags)
             choices = [f"{address}@{ref}" for ref in ("latest", "best", *tags, *(e.version for e in recent))]
         elif "/" in incomplete:
             project = incomplete.partition("/")[0]
-            choices = [f"{project}/{run.name}" for run in service.runs(project)]
+            choices = [f"{project}/{run.name}" for run in connect_to_project(project).briefly().runs()]
         else:
             choices = [f"{p.name}/" for p in service.projects() if p.name.startswith(incomplete)]
             if len(choices) == 1:  # a shell would end the word there
@@ -36,7 +39,8 @@ RunName: TypeAlias = Annotated[str, typer.Argument(metavar="PROJECT/RUN", autoco
 CheckpointName: TypeAlias = Annotated[
     str,
     typer.Argument(
-        help="project/run@12, @latest, @tag:NAME, @best or @best:METRIC:max.", autocompletion=complete
+        help="project/run@12, @latest, @tag:NAME, @best or @best:METRIC:max; or project@ALIAS.",
+        autocompletion=complete,
     ),
 ]
 Place: TypeAlias = Annotated[str | None, typer.Argument(metavar="[PROJECT[/RUN]]", autocompletion=complete)]

@@ -26,12 +26,19 @@ def report(as_json: bool, value: Any, text: str) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]], limit: int | None = None) -> None:
-    cells = [list(headings), *([_text(cell) for cell in row] for row in rows[:limit])]
+    cells = [[_text(cell) for cell in row] for row in (headings, *rows[:limit])]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
     if limit is not None and len(rows) > limit:
         print(f"... and {len(rows) - limit:,} more; --all shows them")
+
+
+def print_list(as_json: bool, items: Any, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if as_json:
+        print_json(items)
+    else:
+        print_table(headings, rows)
 
 
 def print_fields(fields: Mapping[str, object]) -> None:

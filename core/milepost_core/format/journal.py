@@ -21,11 +21,18 @@ _KEY = re.compile(rf"{PREFIX}(\d{{15}})-([0-9a-f]+)-([0-9a-f]*)-(\d{{1,19}})-[0-
 
 
 class Subject(NamedTuple):
-    """A project's uid; for a run also the run's; and for an entry also its version."""
+    """A project's uid; for a run also the run's; and for an entry also its version.
+
+    An event of the audit log has no run, and its number as the version.
+    """
 
     project: str
     run: str = ""
     version: int = 0
+
+    @property
+    def is_event(self) -> bool:
+        return bool(self.version) and not self.run
 
     def __str__(self) -> str:
         return f"{self.project}-{self.run}-{self.version}"

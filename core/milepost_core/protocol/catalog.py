@@ -5,6 +5,7 @@ from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
 
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import (
+    MAX_BATCH,
     MAX_BODY_VALUES,
     MAX_METRICS,
     MAX_TAGS,
@@ -15,12 +16,13 @@ from milepost_core.protocol.fields import (
     MetricName,
     Name,
     Number,
+    Rule,
     Seconds,
     Text,
     Version,
     at_most,
 )
-from milepost_core.protocol.wire import Document, Request, check_fields
+from milepost_core.protocol.wire import Document, Request, check_fields, dumps
 
 _T = TypeVar("_T")
 
@@ -131,12 +133,35 @@ class Quota(Request):
 
 
 @dataclass(frozen=True)
+class Provenance:
+    """Where a job's code came from. `git_dirty` says that tracked files had changes beyond the commit."""
+
+    command: Annotated[list[Text], at_most(MAX_BATCH)] = field(default_factory=list)
+    git_commit: Label | None = None
+    git_branch: Label | None = None
+    git_dirty: bool | None = None
+    versions: Annotated[dict[Label, Label], at_most(MAX_BATCH)] = field(default_factory=dict)
+
+
+RunLabels: TypeAlias = Annotated[list[Label], at_most(MAX_TAGS)]
+SmallProvenance: TypeAlias = Annotated[
+    Provenance, Rule(lambda given: len(dumps(given)) <= 1 << 16, "at most 64 KiB as JSON")
+]
+
+
+@dataclass(frozen=True)
 class RunSettings(Request):
-    """What to set when a run is created or opened. Keys of `config` are merged into those it has."""
+    """What to set when a run is created or opened. Keys of `config`, and `labels`, join those that it has.
+
+    `notes` and `provenance` count only for a run that has none, so that a restart overwrites nothing.
+    """
 
     config: Document | None = None
     retention: Retention | None = None
     parent: Label | None = None
+    labels: RunLabels | None = None
+    notes: Text | None = None
+    provenance: SmallProvenance | None = None
 
 
 @dataclass(frozen=True)
@@ -148,11 +173,26 @@ class RunChange(Request):
     state: Ending | None = None
     reason: Text | None = None
     attempt: Version | None = None
+    notes: Text | None = None
+    add_labels: RunLabels | None = None
+    remove_labels: RunLabels | None = None
+
+
+@dataclass(frozen=True)
+class MetricSummary:
+    """A metric's value at the highest step of a run's history, and its lowest and highest anywhere in it."""
+
+    last: Number
+    min: Number
+    max: Number
 
 
 @dataclass(frozen=True)
 class Run:
-    """`id` tells a run from an earlier, deleted one of the same name."""
+    """`id` tells a run from an earlier, deleted one of the same name.
+
+    `created_by` is the name of the token that made it. Only a list fills `metrics`, with those asked for.
+    """
 
     id: str
     project: str
@@ -165,6 +205,12 @@ class Run:
     parent: str | None
     created_at: float
     heartbeat_at: float
+    labels: list[str] = field(default_factory=list)
+    notes: str = ""
+    created_by: str | None = None
+    provenance: Provenance | None = None
+    diverged_step: int | None = None
+    metrics: dict[str, MetricSummary] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -235,6 +281,7 @@ class NewAttempt(Request):
     resumes: bool = False
     cut: Cut | None = None
     only_at: Position | None = None
+    provenance: SmallProvenance | None = None
 
 
 @dataclass(frozen=True)
@@ -246,6 +293,8 @@ class Attempt:
     warnings: list[Notice] = field(default_factory=list)
     # That of the request that started it.
     id: str | None = None
+    # That of the job that resumed, which may run other code than the one that made the run.
+    provenance: Provenance | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -292,6 +341,7 @@ class Entry:
     damaged: bool = False
     superseded: bool = False
     created_at: float = 0.0
+    created_by: str | None = None
     warnings: list[Notice] = field(default_factory=list, compare=False)
 
     def is_delta(self) -> bool:

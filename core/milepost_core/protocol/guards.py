@@ -1,7 +1,7 @@
-"""What keeps a checkpoint or a run from being deleted without `force`."""
+"""What keeps a checkpoint or a run from being deleted."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from milepost_core.protocol.errors import Conflict
 
@@ -11,18 +11,22 @@ _LISTED_CHARACTERS = 700
 
 @dataclass(frozen=True)
 class Guards:
-    """The tags, and the forks that have saved nothing yet and would resume from here."""
+    """The tags, the forks that have saved nothing yet and would resume from here, and the aliases."""
 
     tags: list[str]
     forks: list[str]
+    aliases: list[str] = field(default_factory=list)
 
-    def check(self, subject: str) -> None:
-        """Refuse with every reason at once, since `force` overrides them all."""
+    def check(self, subject: str, force: bool = False) -> None:
+        """Refuse with every reason at once, since `force` overrides them all. It overrides no alias."""
+        if self.aliases:
+            message = f"{subject} has the alias {_listed(self.aliases)}; move or remove that first"
+            raise Conflict(message, "entry_aliased")
         reasons = [f"is tagged {_listed(self.tags)}"] if self.tags else []
         if self.forks:
             which = "the fork" if len(self.forks) == 1 else "the forks"
             reasons.append(f"is where {which} {_listed(self.forks)} must resume from, having saved nothing")
-        if reasons:
+        if reasons and not force:
             message = f"{subject} {', and '.join(reasons)}; use force to delete it all the same"
             raise Conflict(message, "entry_tagged" if self.tags else "entry_forked")
 

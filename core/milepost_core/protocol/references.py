@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from milepost_core.protocol.aliases import AliasName
 from milepost_core.protocol.catalog import Selector
 from milepost_core.protocol.errors import InvalidRequest
-from milepost_core.protocol.fields import NAME, NAME_RULE, brief, nearest_name
+from milepost_core.protocol.fields import NAME, NAME_RULE, Name, brief, nearest_name
 from milepost_core.protocol.wire import parse
 
 
@@ -59,6 +60,14 @@ def narrowed_by(picked: Selector, more: Selector) -> Selector:
         if getattr(picked, name) not in (unset[name], value):
             raise InvalidRequest(f"name one {name}, in the reference or beside it")
     return dataclasses.replace(picked, **given)
+
+
+def parse_alias(text: str) -> tuple[str, str] | None:
+    """The project and the alias of a name such as `vision@production`. None if it is not of that form."""
+    project, at, alias = text.partition("@")
+    if not at or "/" in project:
+        return None
+    return parse(Name, project, "the project"), parse(AliasName, alias, f"the alias in {brief(text)}")
 
 
 def parse_checkpoint(text: str) -> tuple[Address, Selector]:

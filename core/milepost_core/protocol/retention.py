@@ -30,6 +30,9 @@ class Candidate:
     contested: bool = False
     # When the last hold of a follower that has not finished with it lapses, unless that is renewed.
     held_until: float = 0
+    # The aliases that name it; and those that named it before their last move, with the time of that.
+    aliases: Sequence[str] = ()
+    former_aliases: Sequence[tuple[str, float]] = ()
 
     @property
     def save_point(self) -> Hashable:
@@ -78,6 +81,10 @@ def _claims(
             yield candidate, "the run keeps everything", forever
         if candidate.tagged:
             yield candidate, "tagged", forever
+        for alias in candidate.aliases:
+            yield candidate, f"the alias {alias} names it", forever
+        for alias, moved_at in candidate.former_aliases:
+            yield candidate, f"the alias {alias} may be rolled back to it", moved_at + SUPERSEDED_SECS
         for fork in candidate.forks:
             yield candidate, f"the fork {fork} has yet to save", forever
         if candidate.contested:

@@ -22,6 +22,7 @@ from milepost_server.db.catalog import holders, projects, runs
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
+from milepost_server.db.journal import notes
 from milepost_server.journal import writer
 from milepost_server.service import Service
 
@@ -47,12 +48,14 @@ class Access:
         return self._authenticate()
 
     def project(self, name: str, role: Role, create: bool = False) -> ProjectKey:
-        self.bearer().require(name, role)
-        return (projects.ensure if create else projects.find)(self.database, name)
+        (bearer := self.bearer()).require(name, role)
+        found = (projects.ensure if create else projects.find)(self.database, name)
+        return dataclasses.replace(found, actor=bearer.name)
 
     def run(self, project: str, run: str, role: Role) -> RunKey:
-        self.bearer().require(project, role)
-        return dataclasses.replace(runs.find(self.database, Address(project, run), self.run_id), job=self.job)
+        (bearer := self.bearer()).require(project, role)
+        found = runs.find(self.database, Address(project, run), self.run_id)
+        return RunKey(found.id, run, dataclasses.replace(found.project, actor=bearer.name), self.job)
 
     def note(self, run: RunKey, attempt: int | None, rule: holders.Rule) -> None:
         """Apply a rule about who holds the run, for a request that names this attempt."""
@@ -68,6 +71,16 @@ class Access:
             writer.flush(self.service)  # to a delete that is tried again, this answer means success
             raise
         writer.flush(self.service, key.id)
+
+    @contextlib.contextmanager
+    def changing_project(self, name: str, role: Role, create: bool = False) -> Iterator[ProjectKey]:
+        """As `changing`."""
+        try:
+            yield self.project(name, role, create)
+        except NotFound:
+            writer.flush(self.service, notes.NO_RUN)
+            raise
+        writer.flush(self.service, notes.NO_RUN)
 
     def __repr__(self) -> str:
         return "Access()"

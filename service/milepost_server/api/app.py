@@ -10,6 +10,7 @@ from fastapi.responses import PlainTextResponse
 from milepost_core.protocol.catalog import Problem
 from milepost_server import metrics
 from milepost_server.api import (
+    aliases,
     assets,
     blobs,
     checkpoints,
@@ -24,9 +25,11 @@ from milepost_server.api import (
     recoded,
     routing,
     runs,
+    search,
     sign_in,
     telemetry,
     uploads,
+    webhooks,
 )
 from milepost_server.api.waiting import Waiting
 from milepost_server.auth.sessions import Sessions
@@ -57,7 +60,7 @@ def create_app(service: Service, admin_token: str) -> FastAPI:
     digests.guard_bodies(app)
     for module in (uploads, downloads, telemetry, checkpoints, file_uploads, file_downloads, runs, projects):
         app.include_router(module.router)
-    for module in (following, links):
+    for module in (following, links, search, aliases, webhooks):
         app.include_router(module.router)
     for module in (assets, sign_in, dashboard, recoded):
         app.include_router(module.router, include_in_schema=False)

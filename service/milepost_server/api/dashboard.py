@@ -18,7 +18,7 @@ _RUN = _PROJECT + "/runs/{run}"
 @router.get("/ui/projects")
 def summarize_projects(caller: Caller) -> Response:
     lease_secs = caller.service.settings.lease_secs
-    return private(overview.of_projects(caller.database, caller.bearer().project, lease_secs))
+    return private(overview.of_projects(caller.database, caller.bearer().roles, lease_secs))
 
 
 @router.get(_PROJECT + "/runs")

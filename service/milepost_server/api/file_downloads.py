@@ -4,10 +4,11 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import Header, Query, Request, Response
+from fastapi import Depends, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
@@ -27,21 +28,11 @@ router = routing.router("files", streaming=True)
 _FILE = {
     "content": {kind: {"schema": BINARY_SCHEMA} for kind in ("application/octet-stream", "application/x-tar")}
 }
+RESPONSES: dict[int | str, Any] = {200: _FILE, 206: {"description": "The range that was asked for.", **_FILE}}
 _DOWNLOAD = RUN + "/checkpoints/{ref}/download"
 
 
-@router.head(_DOWNLOAD, include_in_schema=False)
-@router.get(
-    _DOWNLOAD,
-    response_class=StreamingResponse,
-    responses={200: _FILE, 206: {"description": "The range that was asked for.", **_FILE}},
-)
-def download_checkpoint(
-    request: Request,
-    caller: Caller,
-    project: Name,
-    run: Name,
-    selector: Ref,
+async def _choice(
     keys: Annotated[
         list[str] | None, Query(description="Globs over tensor names: those, as safetensors.")
     ] = None,
@@ -49,23 +40,34 @@ def download_checkpoint(
     files: Annotated[list[str] | None, Query(description="Globs over file names: only those.")] = None,
     exclude: Annotated[list[str] | None, Query(description="Globs over file names: not those.")] = None,
     strip_prefix: Annotated[str | None, Query(description="To take off the names that have it.")] = None,
-    range: Annotated[str | None, Header()] = None,
-    if_range: Annotated[str | None, Header()] = None,
-    if_none_match: Annotated[str | None, Header()] = None,
-) -> Response:
-    """A record as safetensors, a file as it was sent, a folder as tar."""
-    key = caller.run(project, run, "read")
+) -> Wanted:
     if keys is not None and (file is not None or files or exclude):
         raise InvalidRequest("ask for keys or for a file, not both")
-    wanted = Wanted(file, keys, FileFilter.of(files, exclude), strip_prefix)
-    return send_download(
-        request, Download(caller.service, key, selector, wanted), range, if_range, if_none_match
-    )
+    return Wanted(file, keys, FileFilter.of(files, exclude), strip_prefix)
 
 
-def send_download(
-    request: Request, download: Download, range: str | None, if_range: str | None, if_none_match: str | None
+@dataclass(frozen=True)
+class _Conditions:
+    request: Request
+    range: Annotated[str | None, Header()] = None
+    if_range: Annotated[str | None, Header()] = None
+    if_none_match: Annotated[str | None, Header()] = None
+
+
+Choice = Annotated[Wanted, Depends(_choice)]
+Conditions = Annotated[_Conditions, Depends()]
+
+
+@router.head(_DOWNLOAD, include_in_schema=False)
+@router.get(_DOWNLOAD, response_class=StreamingResponse, responses=RESPONSES)
+def download_checkpoint(
+    caller: Caller, project: Name, run: Name, selector: Ref, wanted: Choice, conditions: Conditions
 ) -> Response:
+    """A record as safetensors, a file as it was sent, a folder as tar."""
+    return send(Download(caller.service, caller.run(project, run, "read"), selector, wanted), conditions)
+
+
+def send(download: Download, asked: _Conditions) -> Response:
     with contextlib.ExitStack() as unless_streamed:
         unless_streamed.callback(download.close)
         size, name = download.layout.size, download.layout.name.rpartition("/")[2]
@@ -76,14 +78,14 @@ def send_download(
             "Content-Disposition": _attachment(name),
             "Milepost-Version": str(download.entry.version),
         }
-        if if_none_match and (download.etag in if_none_match or if_none_match == "*"):
+        if asked.if_none_match == "*" or download.etag in (asked.if_none_match or ""):
             return Response(status_code=304, headers={"ETag": download.etag})
-        part = _byte_range(range, size) if if_range in (None, download.etag) else None
+        part = _byte_range(asked.range, size) if asked.if_range in (None, download.etag) else None
         start, stop = part or (0, size)
         headers["Content-Length"] = str(stop - start)
         if part:
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
-        if request.method == "HEAD":
+        if asked.request.method == "HEAD":
             return Response(None, 206 if part else 200, headers)
         # The first part is read now, while a failure can still be answered with a problem document.
         parts = download.read(start, stop)

@@ -14,7 +14,7 @@ from milepost_server.api import routing
 from milepost_server.api.access import Access, Caller
 from milepost_server.api.routing import RUN, answer, done
 from milepost_server.api.waiting import Probe, Waiting
-from milepost_server.db.catalog import followers, following, retention, runs
+from milepost_server.db.catalog import aliases, followers, following, retention, runs
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.service import Service
 
@@ -22,7 +22,10 @@ router = routing.router("following")
 
 
 def probes(service: Service) -> dict[str, Probe]:
-    return {runs.TOPIC: lambda ids: following.marks(service.database, ids, service.settings.lease_secs)}
+    return {
+        runs.TOPIC: lambda ids: following.marks(service.database, ids, service.settings.lease_secs),
+        aliases.TOPIC: lambda ids: aliases.marks(service.database, ids),
+    }
 
 
 @dataclass(frozen=True)

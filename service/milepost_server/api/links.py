@@ -3,10 +3,9 @@
 import contextlib
 import math
 import time
-from typing import Annotated
 from urllib.parse import quote, urlencode
 
-from fastapi import Header, Request, Response
+from fastapi import Request, Response
 
 from milepost_core.protocol.catalog import Selector
 from milepost_core.protocol.fields import Name, Version
@@ -14,7 +13,7 @@ from milepost_core.protocol.links import Link, NewLink
 from milepost_server.api import routing
 from milepost_server.api.access import Access, Caller
 from milepost_server.api.checkpoints import Ref
-from milepost_server.api.file_downloads import send_download
+from milepost_server.api.file_downloads import Conditions, send
 from milepost_server.api.routing import RUN
 from milepost_server.db.catalog import runs
 from milepost_server.usecases.serving import Download, Wanted
@@ -39,7 +38,7 @@ def make_link(
     proof = request.app.state.sessions.issue("download link", caller.bearer(), secs, subject)
     query = {"run_id": run_id} | ({} if body.file is None else {"file": body.file}) | {"signature": proof}
     path = f"links/{project}/{run}/{version}/{quote(name, safe='')}?{urlencode(query)}"
-    return routing.answer(Link(f"{request.base_url}{path}", path, expires_at), 201)
+    return routing.answer(Link(f"{routing.public_url(request)}/{path}", path, expires_at), 201)
 
 
 @signed.api_route("/links/{project}/{run}/{version}/{name}", methods=["GET", "HEAD"])
@@ -50,10 +49,8 @@ def follow_link(
     version: Version,
     run_id: str,
     signature: str,
+    conditions: Conditions,
     file: str | None = None,
-    range: Annotated[str | None, Header()] = None,
-    if_range: Annotated[str | None, Header()] = None,
-    if_none_match: Annotated[str | None, Header()] = None,
 ) -> Response:
     """The name in the path is only for tools that go by a URL's ending."""
     state, subject = request.app.state, repr((project, run, run_id, version, file))
@@ -63,4 +60,4 @@ def follow_link(
     download = Download(
         caller.service, caller.run(project, run, "read"), Selector(version=version), Wanted(file)
     )
-    return send_download(request, download, range, if_range, if_none_match)
+    return send(download, conditions)

@@ -51,6 +51,11 @@ def answer(value: Any, status: int = 200) -> Response:
     return Response(wire.dumps(value), status, media_type="application/json")
 
 
+def public_url(request: Request) -> str:
+    """Where people reach the service, for links."""
+    return request.app.state.service.settings.public_url or str(request.base_url).rstrip("/")
+
+
 def done() -> Response:
     return Response(status_code=204)
 

@@ -18,11 +18,11 @@ from milepost_core.protocol.catalog import (
     Verdict,
 )
 from milepost_core.protocol.fields import Name
-from milepost_core.protocol.references import parse_checkpoint
+from milepost_core.protocol.references import Address, parse_alias, parse_checkpoint
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
-from milepost_server.api.routing import PROJECT, RUN, Cursor, Limit, answer, done
-from milepost_server.db.catalog import attempts, forks, holders, retention, runs
+from milepost_server.api.routing import RUN, Cursor, Limit, answer, done
+from milepost_server.db.catalog import alerts, attempts, forks, holders, retention, runs
 from milepost_server.db.catalog.holding import Holding
 from milepost_server.db.summaries import stats
 from milepost_server.journal import writer
@@ -30,25 +30,17 @@ from milepost_server.journal import writer
 router = routing.router("runs")
 
 
-@router.get(PROJECT + "/runs", response_model=Page[Run])
-def list_runs(caller: Caller, project: Name, cursor: Name | None = None, limit: Limit = 100) -> Response:
-    """The project's runs, by name."""
-    key = caller.project(project, "read")
-    return answer(runs.listing(caller.database, key, cursor, limit, caller.service.settings.lease_secs))
-
-
 @router.put(RUN, response_model=Run, responses={201: {"model": Run, "description": "The run is new."}})
 def open_run(caller: Caller, project: Name, run: Name, body: RunSettings | None = None) -> Response:
-    """Create the run and its project, or open it again. `parent`, such as `project/run@12`, makes a fork."""
+    """Create the run and its project, or open it again. A checkpoint or an alias as `parent` makes a fork."""
     if caller.run_id is not None:
         caller.run(project, run, "write")
     key, settings = caller.project(project, "write", create=True), body or RunSettings()
     if settings.parent is not None:
-        address, selector = parse_checkpoint(settings.parent)
-        caller.bearer().require(address.project, "read")
-        settings = dataclasses.replace(
-            settings, parent=forks.parent(caller.database, key, run, address, selector)
-        )
+        alias = parse_alias(settings.parent)
+        caller.bearer().require(alias[0] if alias else parse_checkpoint(settings.parent)[0].project, "read")
+        parent = forks.parent(caller.database, Address(project, run), settings.parent)
+        settings = dataclasses.replace(settings, parent=parent)
     lease_secs = caller.service.settings.lease_secs
     opened, created = holders.open_run(caller.database, key, run, caller.job, settings, lease_secs)
     writer.try_flush(caller.service, opened.id)
@@ -59,12 +51,13 @@ def open_run(caller: Caller, project: Name, run: Name, body: RunSettings | None 
 def get_run(caller: Caller, project: Name, run: Name) -> Response:
     """The run's state and settings."""
     key = caller.run(project, run, "read")
+    alerts.judge_runs(caller.database, [key.id])
     return answer(runs.describe(caller.database, key, caller.service.settings.lease_secs))
 
 
 @router.patch(RUN, response_model=Run)
 def change_run(caller: Caller, project: Name, run: Name, body: RunChange) -> Response:
-    """Change the config or the retention, or end the run. A job learns of `cancelled` within seconds."""
+    """Change the settings, labels or notes, or end the run. A job learns of `cancelled` within seconds."""
     key = caller.run(project, run, "write")
     holders.change(caller.database, key, body, caller.service.settings.lease_secs)
     writer.try_flush(caller.service, key.id)
@@ -115,7 +108,7 @@ def list_attempts(
 def prune(caller: Caller, project: Name, run: Name, body: Prune) -> Response:
     """Say why each entry stays or goes, and unless it is a dry run, delete those that go."""
     with caller.changing(project, run, "read" if body.dry_run else "write") as key:
-        return answer(Page(retention.prune(caller.database, key, body), None))
+        return answer(Page(retention.prune(caller.database, key, body, is_asked=True), None))
 
 
 @router.get(RUN + "/stats", response_model=Stats)

@@ -73,7 +73,12 @@ def _sessions(request: Request) -> Sessions:
 
 
 def _describe(bearer: Bearer) -> Response:
-    return private({"project": bearer.project, "writes": bearer.role != "read"})
+    """`reads` has the projects in which it may change nothing."""
+    roles = bearer.roles or {}
+    reads = [project for project, role in roles.items() if role == "read"]
+    return private(
+        {"project": next(iter(roles), None), "writes": not roles or len(reads) < len(roles), "reads": reads}
+    )
 
 
 def _set_cookie(request: Request, response: Response, path: str, value: str, secs: int) -> None:

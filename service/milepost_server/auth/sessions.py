@@ -3,6 +3,7 @@
 They name their token and hold no part of it. Nothing is stored, so any replica can check them.
 """
 
+import dataclasses
 import hmac
 import time
 from typing import Literal, TypeAlias
@@ -40,9 +41,9 @@ class Sessions:
         token_id, _, expires_at = claim.partition(".")
         if int(expires_at) <= time.time():
             raise AuthError(f"this {purpose} has expired; {advice}", code)
-        bearer = Bearer.of(tokens.by_id(self._database, token_id)) if token_id else Bearer(None, "admin")
+        bearer = Bearer.of(tokens.by_id(self._database, token_id)) if token_id else Bearer()
         # Never admin: a stolen cookie must not be able to make itself a token.
-        return Bearer(bearer.project, "read" if bearer.role == "read" else "write", bearer.token_id)
+        return dataclasses.replace(bearer, ceiling="write")
 
     def _signature(self, text: str) -> str:
         return hmac.digest(self._key, text.encode(), "sha256").hex()

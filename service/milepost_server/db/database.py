@@ -209,6 +209,19 @@ def _insert_new(dialect: str, table: sa.Table) -> sa.Insert:
     return postgresql.insert(table).on_conflict_do_nothing()
 
 
+def upsert(sql: sa.Connection, table: sa.Table, column: str) -> sa.Insert:
+    """An INSERT that, for a row which is there already, sets only that column."""
+    return _upsert(sql.dialect.name, table, column)
+
+
+@functools.cache
+def _upsert(dialect: str, table: sa.Table, column: str) -> sa.Insert:
+    fresh = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    return fresh.on_conflict_do_update(
+        index_elements=table.primary_key, set_={column: fresh.excluded[column]}
+    )
+
+
 def _parse(url: str) -> sa.URL:
     with contextlib.suppress(sa.exc.ArgumentError, ValueError):
         parsed = sa.make_url(url)

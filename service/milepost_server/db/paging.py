@@ -1,6 +1,6 @@
 """Rows a bounded number at a time. A page's cursor is its last key, which holds while rows come and go."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -27,7 +27,8 @@ def page(
         query = query.where(key < cursor if descending else key > cursor)
     query = query.order_by(key.desc() if descending else key)
     if bulky and limit > 1:
-        limit = _fitting(sql, query, limit, bulky)
+        with sql.execute(query.with_only_columns(lengths(sql, bulky)).limit(limit)) as sizes:
+            limit = fitting(sizes.scalars()) or limit
     rows = sql.execute(query.limit(limit + 1)).all()
     return rows[:limit], str(rows[limit - 1]._mapping[key]) if len(rows) > limit else None
 
@@ -47,19 +48,21 @@ def batches(items: Sequence[_T], size: int = MAX_BATCH) -> Iterator[Sequence[_T]
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def _fitting(
-    sql: sa.Connection, query: sa.Select[Any], limit: int, bulky: Sequence[sa.ColumnElement[Any]]
-) -> int:
-    """How many rows it takes to fill a page, judged without fetching them."""
-    if sql.dialect.name == "sqlite":
-        lengths = [sa.func.length(sa.cast(column, sa.LargeBinary)) for column in bulky]
-    else:
-        lengths = [sa.func.octet_length(column) for column in bulky]
-    total, fitting = 0, limit
-    with sql.execute(query.with_only_columns(*lengths).limit(limit)) as sizes:
-        for count, row in enumerate(sizes, 1):
-            if (total := total + sum(filter(None, row))) >= _PAGE_BYTES:
-                fitting = count
-                break
+def lengths(sql: sa.Connection, bulky: Iterable[sa.ColumnElement[Any]]) -> sa.ColumnElement[int]:
+    """The bytes that a row has in these columns, which tell its cost without fetching it."""
+    is_sqlite = sql.dialect.name == "sqlite"
+    each = (
+        sa.func.length(sa.cast(c, sa.LargeBinary)) if is_sqlite else sa.func.octet_length(c) for c in bulky
+    )
+    return sum((sa.func.coalesce(length, 0) for length in each), sa.literal_column("0"))
+
+
+def fitting(sizes: Iterable[int]) -> int:
+    """How many rows of these sizes it takes to fill a page. It claims the memory for them."""
+    total = count = 0
+    for size in sizes:
+        count, total = count + 1, total + size
+        if total >= _PAGE_BYTES:
+            break
     memory.claim(8 * total, reuses="page")
-    return fitting
+    return count

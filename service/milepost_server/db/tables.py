@@ -79,6 +79,8 @@ projects = _table(
     _required("created_at", sa.Double),
     _required("used_bytes", sa.BigInteger),
     sa.Column("quota_bytes", sa.BigInteger),
+    # A deleted project keeps its row, for its audit log. Its name becomes `NAME/UID`.
+    sa.Column("deleted_at", sa.Double),
 )
 
 # Changes to a project's `used_bytes` that collection has yet to add to it. Writers only insert here.
@@ -94,6 +96,15 @@ tokens = _table(
     _required("created_at", sa.Double),
     sa.Column("expires_at", sa.Double),
     sa.Column("revoked_at", sa.Double),
+)
+
+# A token's roles in projects other than its own.
+grants = sa.Table(
+    "grants",
+    metadata,
+    _owner("token_id", "tokens", primary_key=True),
+    _owner("project_id", "projects", primary_key=True, index=True),
+    _required("role", sa.Text),
 )
 
 # Deleting a run takes its name away. Collection then removes its rows, a bounded number at a time.
@@ -119,7 +130,21 @@ runs = _table(
     sa.Column("contested", sa.Boolean, index=True),
     # The names of the metrics that an update has added to an entry, and that other entries may yet get.
     _required("late_metrics", Json, server_default="[]"),
+    _required("labels", Json, server_default="[]"),
+    _required("notes", sa.Text, server_default=""),
+    sa.Column("created_by", sa.Text),
+    _required("provenance", Json, server_default="null"),
+    # 1 until `terms` has its present name, config and labels, and then null.
+    sa.Column("unindexed", sa.Integer, server_default="1", index=True),
+    # A stamp that changes with its history, and is null once `diverged_step` has taken that into account.
+    sa.Column("unjudged", sa.BigInteger, server_default="1", index=True),
+    sa.Column("diverged_step", sa.BigInteger),
+    # What has been announced: the last attempt that diverged, and the last heartbeat before a silence.
+    sa.Column("diverged_attempt", sa.BigInteger),
+    sa.Column("lost_at", sa.Double),
     sa.UniqueConstraint("project_id", "name"),
+    sa.Index(None, "state", "project_id", "name"),
+    sa.Index(None, "diverged_step", "project_id", "name"),
 )
 
 attempts = sa.Table(
@@ -140,6 +165,7 @@ attempts = sa.Table(
     # The job whose resume started it and, if that job wrote nothing, the attempt that got the run back.
     sa.Column("job", sa.Text),
     sa.Column("returned_to", sa.BigInteger),
+    _required("provenance", Json, server_default="null"),
 )
 
 entries = _table(
@@ -171,6 +197,7 @@ entries = _table(
     _required("logged_metrics", Json, server_default="{}"),
     # With more than one, `manifest` is their root.
     _required("num_parts", sa.Integer, server_default="1"),
+    sa.Column("created_by", sa.Text),
     sa.UniqueConstraint("run_id", "version"),
     sa.Index(None, "run_id", "step"),
 )
@@ -193,6 +220,84 @@ scores = sa.Table(
     _owner("run_id", "runs"),
     _required("value", sa.Double),
     sa.Index(None, "run_id", "metric", "value"),
+)
+
+# The index of runs that `search/terms.py` describes. With the name in it, it gives them in order.
+terms = sa.Table(
+    "terms",
+    metadata,
+    _owner("run_id", "runs", primary_key=True),
+    _required("term", sa.Text, primary_key=True),
+    _required("project_id", _ID),
+    _required("name", sa.Text),
+    sa.Index(None, "term", "project_id", "name"),
+)
+
+_SUMMARIZED = ("last", "min", "max", "saved_min", "saved_max")
+# What `search/summaries.py` describes. A value is null if it is NaN, or if there is none.
+summaries = sa.Table(
+    "summaries",
+    metadata,
+    _owner("run_id", "runs", primary_key=True),
+    _required("metric", sa.Text, primary_key=True),
+    _required("project_id", _ID),
+    sa.Column("stale", sa.BigInteger),
+    sa.Column("has_values", sa.Boolean),
+    *(sa.Column(name, sa.Double) for name in _SUMMARIZED),
+    *(sa.Index(None, "project_id", "metric", name, "run_id") for name in ("stale", *_SUMMARIZED)),
+)
+
+# `number` counts a project's events from 1, and is also the event's place in the journal.
+audit_events = _table(
+    "audit_events",
+    _owner("project_id", "projects"),
+    _required("number", sa.BigInteger),
+    _required("at", sa.Double),
+    sa.Column("by", sa.Text),
+    _required("action", sa.Text),
+    _required("subject", sa.Text),
+    _required("details", Json),
+    sa.UniqueConstraint("project_id", "number"),
+    sa.Index(None, "project_id", "subject", "number"),
+)
+
+# Where the audit log has left each alias. `number` is that of its last move, from the entry `previous_id`.
+aliases = sa.Table(
+    "aliases",
+    metadata,
+    _owner("project_id", "projects", primary_key=True),
+    _required("name", sa.Text, primary_key=True),
+    _owner("entry_id", "entries", index=True),
+    sa.Column("previous_id", _ID, index=True),
+    _required("number", sa.BigInteger),
+    _required("moved_at", sa.Double),
+)
+
+# `service_url` is where the links in its messages lead.
+webhooks = _table(
+    "webhooks",
+    _required("uid", sa.Text),
+    _owner("project_id", "projects", index=True),
+    _required("url", sa.Text),
+    _required("events", Json),
+    _required("secret", sa.Text),
+    _required("service_url", sa.Text),
+    _required("created_at", sa.Double),
+    sa.Column("created_by", sa.Text),
+)
+
+# A message until it has arrived. One that has been given up has no `due_at`.
+deliveries = _table(
+    "deliveries",
+    _required("uid", sa.Text),
+    _owner("webhook_id", "webhooks"),
+    _required("type", sa.Text),
+    _required("body", sa.LargeBinary),
+    _required("created_at", sa.Double),
+    sa.Column("due_at", sa.Double, index=True),
+    _required("tries", sa.Integer),
+    sa.Column("error", sa.Text),
+    sa.Index(None, "webhook_id", "due_at"),
 )
 
 # An upload is open while it has `expires_at`, committed while it has a living `entry_id`, and then

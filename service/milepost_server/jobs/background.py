@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 from milepost_core.protocol.errors import ServiceUnavailable
 from milepost_server import metrics
+from milepost_server.db.catalog import alerts
 from milepost_server.jobs.collect import collect
+from milepost_server.jobs.webhooks import dispatch
 from milepost_server.journal import telemetry
 from milepost_server.service import Service
 
-_FINISH_SECS = 5
+_FINISH_SECS, _WATCH_SECS, _DISPATCH_SECS = 5, 5, 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -20,6 +22,9 @@ def start(service: Service) -> None:
     _replenish(service)
     _every(settings.gc_interval_secs, "collection", _collect, service)
     _every(settings.telemetry_copy_secs, "copying telemetry", telemetry.copy, service)
+    _every(min(_WATCH_SECS, settings.lease_secs), "watching runs", _watch, service)
+    # With no hosts, it only finds that it may not call those of an earlier setting.
+    _every(_DISPATCH_SECS if settings.webhook_hosts else 60, "sending to webhooks", dispatch, service)
     _every(60, "keeping disk in reserve", _replenish, service)
 
 
@@ -59,6 +64,12 @@ def _collect(service: Service) -> None:
         _log.info("collected %d objects, %d bytes", done.objects_deleted, done.bytes_freed)
     if done.bytes_left_as_versions:
         _log.info("the bucket keeps %d bytes as old versions", done.bytes_left_as_versions)
+
+
+def _watch(service: Service) -> None:
+    service.pairing.require()
+    alerts.find_lost(service.database, service.settings.lease_secs)
+    alerts.judge(service.database)
 
 
 def _replenish(service: Service) -> None:

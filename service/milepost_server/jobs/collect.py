@@ -7,6 +7,7 @@ import contextlib
 from dataclasses import dataclass
 
 from milepost_core.protocol.errors import RunNotFound, ServiceUnavailable
+from milepost_server.db import webhooks
 from milepost_server.db.catalog import holders, retention
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import collection
@@ -47,6 +48,7 @@ def collect(service: Service) -> Collected:
         pass
     telemetry.purge(service)
     service.store.tidy()
+    webhooks.forget_old_failures(database)
     total.objects_waiting = stats.of_service(database)["objects_awaiting_deletion"]
     return total
 

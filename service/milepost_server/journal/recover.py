@@ -9,7 +9,7 @@ from milepost_core.protocol.errors import Conflict
 from milepost_server.db import installation
 from milepost_server.db.catalog import health, projects
 from milepost_server.db.catalog.projects import ProjectKey
-from milepost_server.db.journal import gaps, index, rebuild
+from milepost_server.db.journal import gaps, index, rebuild, replay
 from milepost_server.journal import inventory, telemetry, writer
 from milepost_server.journal.pairing import IDENTITY_KEY, STORE_IS_OLDER
 from milepost_server.journal.survey import survey
@@ -32,7 +32,7 @@ def recover(service: Service) -> Recovered:
     if (problem := service.pairing.check()) is None:
         # A backup that is newer than the last journal entry may still lack telemetry.
         count, damaged = telemetry.restore(service, set())
-        totals = len(projects.every(service.database)), *rebuild.count(service.database)
+        totals = rebuild.count(service.database)
         return Recovered(True, *totals, damaged_records=damaged) if count else Recovered(needed=False)
     if problem == STORE_IS_OLDER:
         raise Conflict(problem)
@@ -49,7 +49,12 @@ def recover(service: Service) -> Recovered:
     by_project: dict[str, dict[Subject, Account]] = {uid: {} for uid in in_store | in_database}
     for subject, account in accounts.items():
         by_project[subject.project][subject] = account
-    keys = [_recover_project(service, uid, own) for uid, own in by_project.items()]
+
+    def is_living(uid: str) -> bool:
+        return not (accounts.get(Subject(uid), Account([])).fields or {}).get("deleted_at")
+
+    # The deleted go first, since a living project may have the name that one of them has in the database.
+    keys = [_recover_project(service, uid, by_project[uid]) for uid in sorted(by_project, key=is_living)]
 
     _, damaged = telemetry.restore(
         service, {each[:2] for each, account in accounts.items() if account.deleted and not each.version}
@@ -69,7 +74,7 @@ def recover(service: Service) -> Recovered:
 
     hit = [name for key in keys for name in health.damaged_checkpoints(service.database, key)]
     damaged += [account.revisions[0][1] for account in accounts.values() if account.damaged]
-    return Recovered(True, len(keys), *rebuild.count(service.database), hit, damaged)
+    return Recovered(True, *rebuild.count(service.database), hit, damaged)
 
 
 def _recover_project(service: Service, uid: str, accounts: dict[Subject, Account]) -> ProjectKey:
@@ -87,5 +92,7 @@ def _recover_project(service: Service, uid: str, accounts: dict[Subject, Account
     runs = {run: accounts.get(Subject(uid, run), Account([])) for run in saved}
     for run, account in sorted(runs.items(), key=lambda each: each[1].revisions[:1]):
         rebuild.run(service.database, key, run, account, saved[run], chunks_of)
+    events = [account.fields for subject, account in sorted(accounts.items()) if subject.is_event]
+    replay.audit_log(service.database, key, list(filter(None, events)))
     gaps.settle(service.database, key, all_read=not any(account.damaged for account in accounts.values()))
     return key

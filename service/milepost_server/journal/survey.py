@@ -22,18 +22,16 @@ def survey(store: Store, run: str | None = None) -> dict[Subject, Account]:
     others = {
         subject[:2]
         for subject, account in accounts.items()
-        if run and account.fields and account.fields["name"] != run
+        if run and subject.run and account.fields and account.fields["name"] != run
     }
     accounts = {
         each: account for each, account in accounts.items() if not (each.version and each[:2] in others)
     }
     in_parallel(read, [account for subject, account in accounts.items() if subject.version])
+    deleted = {each.project for each, account in accounts.items() if (account.fields or {}).get("deleted_at")}
     for subject, account in accounts.items():
-        if (
-            subject.version
-            and (owner := accounts.get(subject._replace(version=0)))
-            and owner.lacks(subject.version)
-        ):
+        owner = accounts.get(subject._replace(version=0)) if subject.version else None
+        if subject.run and (subject.project in deleted or (owner and owner.lacks(subject.version))):
             account.fields, account.deleted, account.damaged = None, True, False
     return accounts
 

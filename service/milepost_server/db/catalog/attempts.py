@@ -5,15 +5,16 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from milepost_core.protocol.catalog import Attempt, NewAttempt, Notice, Page, Selector
+from milepost_core.protocol.catalog import Attempt, NewAttempt, Notice, Page, Provenance, Selector
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import MAX_INT
-from milepost_server.db import tables
+from milepost_server.db import audit, tables
 from milepost_server.db.catalog import entries, runs
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
 from milepost_server.db.journal import notes
 from milepost_server.db.paging import batches, page
+from milepost_server.db.search import staleness
 from milepost_server.db.tables import attempts
 from milepost_server.db.telemetry import series
 
@@ -24,7 +25,13 @@ def start(sql: sa.Connection, run: RunKey, wanted: NewAttempt) -> Attempt:
     """Add an attempt, and redraw the history for it. The caller makes it the run's current one."""
     last = sql.execute(sa.select(sa.func.max(attempts.c.number)).filter_by(run_id=run.id)).scalar_one()
     number, now = last + 1, time.time()
-    values = {"run_id": run.id, "number": number, "request_id": wanted.id, "created_at": now}
+    values = {
+        "run_id": run.id,
+        "number": number,
+        "request_id": wanted.id,
+        "created_at": now,
+        "provenance": wanted.provenance,
+    }
     if cut := wanted.cut:
         if cut.attempt > last:
             raise InvalidRequest(f"{run} has no attempt {cut.attempt}")
@@ -49,7 +56,11 @@ def start(sql: sa.Connection, run: RunKey, wanted: NewAttempt) -> Attempt:
     job = run.job if wanted.resumes else None
     fresh = sa.insert(attempts).values(last_version=MAX_INT, last_step=MAX_INT, job=job, **values)
     attempt = _describe(sql.execute(fresh.returning(attempts)).one())
-    if (count := _redraw(sql, run, number)) and wanted.resumes:
+    if (count := _redraw(sql, run, number)) or not wanted.resumes:
+        audit.record(
+            sql, run.project, "run.rewound", str(run), version=attempt.from_version, superseded=count
+        )
+    if count and wanted.resumes:
         origin = f"version {attempt.from_version}" if attempt.from_version else "the start"
         detail = f"resuming {run} from {origin} supersedes {count:,} later checkpoint(s); none is deleted"
         attempt.warnings.append(Notice("checkpoints_superseded", detail))
@@ -137,8 +148,13 @@ def _redraw(sql: sa.Connection, run: RunKey, current: int) -> int:
         count += sql.execute(own.where(*left).values(superseded_at=now)).rowcount
         sql.execute(own.where(*regained).values(superseded_at=None))
     runs.update(sql, run, retention_due_at=now)
+    staleness.touch_verdict(sql, run.id)
+    staleness.touch_all(sql, run.id)
     return count
 
 
 def _describe(row: Any) -> Attempt:
-    return Attempt(row.number, row.from_version, row.from_step, row.created_at, id=row.request_id)
+    provenance = row.provenance and Provenance(**row.provenance)
+    return Attempt(
+        row.number, row.from_version, row.from_step, row.created_at, [], row.request_id, provenance
+    )

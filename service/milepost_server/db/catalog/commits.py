@@ -12,7 +12,7 @@ from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import VISITOR, Entry, Kind, Notice
 from milepost_core.protocol.errors import Conflict, InvalidRequest
 from milepost_core.protocol.uploads import GIVEN_UP, Commit
-from milepost_server.db import tables
+from milepost_server.db import tables, webhooks
 from milepost_server.db.catalog import entries, holders, runs
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import uploads
@@ -93,6 +93,7 @@ def commit(
             "stored_bytes": found.stored_bytes,
             "delta_from": wanted.delta_from,
             "created_at": now,
+            "created_by": run.project.actor,
             "superseded_at": None if in_history else now,
             "overtaken": overtaken,
             "contact_at": wanted.contact_at or (0 if wanted.inherited else None),
@@ -108,7 +109,21 @@ def commit(
         keep_receipt(sql, upload, entry)
         subject = Subject(run.project.uid, state.uid, row.version)
         notes.note_commit(sql, subject, row, entry.tags, upload.request_id, upload.fingerprint)
+        webhooks.emit(sql, run.project, "checkpoint.saved", lambda: _announcement(run, entry))
         return dataclasses.replace(entry, warnings=warnings), is_due
+
+
+def _announcement(run: RunKey, entry: Entry) -> webhooks.Message:
+    checkpoint = f"{run}@{entry.version}"
+    text = f"{checkpoint} is saved" + f", at step {entry.step}" * (entry.step is not None)
+    data = {
+        name: getattr(entry, name) for name in ("version", "name", "step", "tags", "metrics", "superseded")
+    }
+    return webhooks.Message(
+        text + (", and superseded." if entry.superseded else "."),
+        run.name,
+        {"checkpoint": checkpoint, **data},
+    )
 
 
 def keep_receipt(sql: sa.Connection, upload: UploadKey, entry: Entry) -> None:

@@ -15,12 +15,14 @@ from milepost_core.protocol.errors import CheckpointNotFound, InvalidRequest, To
 from milepost_core.protocol.fields import MAX_DOCUMENT_BYTES, MAX_METRICS, MAX_TAGS
 from milepost_core.protocol.following import EntryChange
 from milepost_core.protocol.guards import Guards
+from milepost_server.db import audit
 from milepost_server.db.catalog import health, runs, scores
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import objects, uploads
 from milepost_server.db.database import Database, insert_new
 from milepost_server.db.journal import notes
 from milepost_server.db.paging import page
+from milepost_server.db.search import staleness
 from milepost_server.db.tables import entries, tags
 from milepost_server.db.tables import uploads as uploads_table
 
@@ -63,8 +65,12 @@ def _pick(sql: sa.Connection, run: RunKey, selector: Selector) -> tuple[Any, dic
 def get(database: Database, run: RunKey, selector: Selector) -> tuple[Entry, str]:
     """An entry and the digest of its manifest."""
     with database.read() as sql:
-        found, ranked_by = _pick(sql, run, selector)
-        (entry,) = describe(sql, run, [found])
+        return describe_one(sql, run, selector)
+
+
+def describe_one(sql: sa.Connection, run: RunKey, selector: Selector) -> tuple[Entry, str]:
+    found, ranked_by = _pick(sql, run, selector)
+    (entry,) = describe(sql, run, [found])
     return dataclasses.replace(entry, metrics=entry.metrics | ranked_by), found.manifest
 
 
@@ -129,6 +135,7 @@ def as_entry(run: RunKey, row: Any, names: Collection[str], damaged: bool = Fals
         damaged=damaged,
         superseded=row.superseded_at is not None,
         created_at=row.created_at,
+        created_by=row.created_by,
     )
 
 
@@ -136,6 +143,8 @@ def insert(sql: sa.Connection, run: RunKey, values: Mapping[str, Any]) -> Any:
     """An entry with its scores. Returns its row."""
     row = sql.execute(_INSERT, {"run_id": run.id, **values}).one()
     scores.insert(sql, row)
+    staleness.touch_all(sql, run.id)
+    staleness.touch(sql, run.project.id, run.id, row.metrics)
     return row
 
 
@@ -149,6 +158,7 @@ def rewrite(sql: sa.Connection, entry_id: int, values: Mapping[str, Any]) -> Any
 def update(database: Database, run: RunKey, selector: Selector, wanted: EntryChange) -> tuple[Entry, bool]:
     """Merge into an entry. Returns it, and whether retention is now due."""
     with database.shared(run.project.id, run.name) as sql:
+        runs.row(sql, run, lock=True)
         found = find(sql, run, selector)
         metrics, metadata = found.metrics | wanted.metrics, found.metadata | wanted.metadata
         if len(metrics) > MAX_METRICS:
@@ -158,6 +168,7 @@ def update(database: Database, run: RunKey, selector: Selector, wanted: EntryCha
         if len(wire.dumps(metadata)) > MAX_DOCUMENT_BYTES:
             raise TooLarge(f"the metadata of {run}@{found.version} would be over 1 MiB as JSON")
         row = rewrite(sql, found.id, {"metrics": metrics, "metadata": metadata})
+        staleness.touch(sql, run.project.id, run.id, wanted.metrics)
         scores.note_late(sql, run, metrics.keys() - found.metrics.keys())
         notes.note_entries(sql, run.id, [row.id])
         rules = runs.retention_of(runs.row(sql, run))
@@ -206,21 +217,22 @@ def guards(database: Database, run: RunKey, selector: Selector) -> Guards:
 
 def delete(database: Database, run: RunKey, selector: Selector, force: bool) -> None:
     with database.shared(run.project.id, run.name) as sql:
+        runs.row(sql, run, lock=True)
         found = find(sql, run, selector)
-        if not force:
-            _guards(sql, run, found).check(f"{run}@{found.version}")
+        _guards(sql, run, found).check(name := f"{run}@{found.version}", force)
+        audit.record(sql, run.project, "checkpoint.deleted", name, step=found.step, force=force)
         remove(sql, run.id, [found.id])
 
 
 def _guards(sql: sa.Connection, run: RunKey, row: Any) -> Guards:
-    return Guards(
-        describe(sql, run, [row])[0].tags, sorted(runs.waiting_forks(sql, run).get(row.version, []))
-    )
+    forks = sorted(runs.waiting_forks(sql, run).get(row.version, []))
+    return Guards(describe(sql, run, [row])[0].tags, forks, runs.alias_names(sql, entries.c.id == row.id))
 
 
 def remove(sql: sa.Connection, run_id: int, ids: Collection[int]) -> None:
     """Delete entries. Their chunks stay for as long as anything else needs them."""
     if ids:
+        staleness.touch_all(sql, run_id)
         notes.note_removal(sql, run_id, erase(sql, ids))
 
 

@@ -14,8 +14,6 @@ from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
 from milepost_server.db.paging import batches
 
-# After an outage of the service, a job that is alive sends a heartbeat within this time.
-_RECONNECT_SECS = 10
 _STATES = sa.select(
     *tables.runs.c["id", "last_version", "attempt", "state", "reason", "holding", "heartbeat_at"]
 ).where(tables.runs.c.id.in_(sa.bindparam("ids", expanding=True)), tables.runs.c.name.is_not(None))
@@ -46,7 +44,7 @@ def _mark(database: Database, run: Any, lease_secs: float) -> tuple[int, int, bo
     """A run is over when its jobs are, whatever its state: a cancelled job may still save."""
     holding = Holding(run, lease_secs)
     jobs = [holding.holder, *(hold for hold in holding.displaced if hold.heard)]
-    has_heard_all = holding.now > database.back_at + _RECONNECT_SECS
+    has_heard_all = holding.now > database.back_at + runs.RECONNECT_SECS
     is_over = all(
         job.ended or (has_heard_all and holding.now > job.heartbeat_at + lease_secs) for job in jobs
     )

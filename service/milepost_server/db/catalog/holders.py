@@ -19,7 +19,7 @@ from milepost_core.protocol.catalog import (
 from milepost_core.protocol.errors import Conflict, InvalidRequest, RunNotFound
 from milepost_core.protocol.references import Address
 from milepost_server.db import tables
-from milepost_server.db.catalog import attempts, joint_saves, runs
+from milepost_server.db.catalog import alerts, attempts, joint_saves, runs
 from milepost_server.db.catalog.holding import Holding, Writer
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
@@ -42,6 +42,8 @@ def editing(
         attempts.give_back(sql, run, holding.attempt)
     if holding.columns() != columns:
         runs.update(sql, run, **holding.columns())
+    if holding.holder.state != found.state:
+        alerts.note_end(sql, run, holding.holder.state, holding.holder.reason)
     if holding.essence() != essence:
         notes.note_run(sql, run.id)
 

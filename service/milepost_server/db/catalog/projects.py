@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
@@ -26,6 +27,8 @@ class ProjectKey:
     id: int
     uid: str
     name: str
+    # The name of the token on whose behalf it is addressed.
+    actor: str | None = field(default=None, compare=False)
 
 
 _KEY = sa.select(projects.c.id, projects.c.uid, projects.c.name)
@@ -51,18 +54,39 @@ def ensure(database: Database, name: str) -> ProjectKey:
         return find(database, name)
 
 
+def require_living(sql: sa.Connection, project: ProjectKey) -> None:
+    """It may have been deleted since it was found. The transaction must have the project's lock."""
+    if sql.scalar(sa.select(projects.c.deleted_at).filter_by(id=project.id)) is not None:
+        raise NotFound(f"there is no project {project.name}", "project_not_found")
+
+
+def deleted_ids(database: Database, name: str) -> list[int]:
+    """Those of the deleted projects that had this name."""
+    with database.read() as sql:
+        return list(
+            sql.scalars(sa.select(projects.c.id).where(projects.c.name == f"{name}/" + projects.c.uid))
+        )
+
+
+def reached(only: Collection[str] | None) -> list[sa.ColumnElement[bool]]:
+    """The conditions for the living projects among these, or among all."""
+    return [projects.c.deleted_at.is_(None), *([] if only is None else [projects.c.name.in_(only)])]
+
+
 def every(database: Database) -> list[ProjectKey]:
+    """Deleted ones too, since collection and recovery have work to do for them."""
     with database.read() as sql:
         return [ProjectKey(*row) for row in sql.execute(_KEY)]
 
 
-def listing(database: Database, only: str | None, cursor: str | None, limit: int) -> Page[Project]:
+def listing(
+    database: Database, only: Collection[str] | None, cursor: str | None, limit: int
+) -> Page[Project]:
     query = sa.select(
         projects.c.name, projects.c.created_at, USED_BYTES.label("used"), projects.c.quota_bytes
     )
     with database.read() as sql:
-        wanted = query if only is None else query.where(projects.c.name == only)
-        rows, following = page(sql, wanted, projects.c.name, cursor, limit)
+        rows, following = page(sql, query.where(*reached(only)), projects.c.name, cursor, limit)
     return Page([Project(*row) for row in rows], following)
 
 

@@ -1,6 +1,7 @@
 """Applies retention to a run."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from milepost_core.protocol.catalog import Notice, Prune, Retention, Verdict
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import MAX_BATCH
 from milepost_core.protocol.retention import UNRANKED, Candidate, judge
-from milepost_server.db import tables
+from milepost_server.db import audit, tables
 from milepost_server.db.catalog import entries, followers, health, runs, scores
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
@@ -19,8 +20,11 @@ from milepost_server.db.database import Database
 from milepost_server.db.telemetry import series
 
 
-def prune(database: Database, run: RunKey, wanted: Prune) -> list[Verdict]:
-    """Judge every entry and, unless it is a dry run, delete those that nothing keeps."""
+def prune(database: Database, run: RunKey, wanted: Prune, is_asked: bool = False) -> list[Verdict]:
+    """Judge every entry and, unless it is a dry run, delete those that nothing keeps.
+
+    The audit log notes a pruning that `is_asked` for, and not the routine work of the run's own rules.
+    """
     deleted: list[Verdict] = []
     while True:
         # The telemetry is analysed before the run's turn is taken.
@@ -35,7 +39,7 @@ def prune(database: Database, run: RunKey, wanted: Prune) -> list[Verdict]:
             if wanted.dry_run:
                 return _judge(sql, run, rules, diverged_step, database.back_at, is_locked=False)[0]
         with database.shared(run.project.id, run.name) as sql:
-            found = runs.row(sql, run)
+            found = runs.row(sql, run, lock=True)
             if (found.attempt, found.retention) != (before.attempt, before.retention):
                 continue
             verdicts, due_at, ids = _judge(sql, run, rules, diverged_step, database.back_at, is_locked=True)
@@ -48,7 +52,9 @@ def prune(database: Database, run: RunKey, wanted: Prune) -> list[Verdict]:
                     for v in verdicts
                 ]
             doomed = [verdict for verdict in verdicts if not verdict.keep]
-            entries.remove(sql, run.id, [ids[verdict.version] for verdict in doomed[:MAX_BATCH]])
+            if (versions := [verdict.version for verdict in doomed[:MAX_BATCH]]) and is_asked:
+                audit.record(sql, run.project, "run.pruned", str(run), versions=versions)
+            entries.remove(sql, run.id, [ids[version] for version in versions])
             if len(doomed) <= MAX_BATCH:
                 if wanted == Prune():
                     runs.update(sql, run, retention_due_at=due_at)
@@ -135,6 +141,10 @@ def _judge(
     contested = {hold["attempt"] for hold in displaced if hold["heard"]}
     damaged = objects.damaged_entries(sql, run.project)
     forks = runs.waiting_forks(sql, run)
+    named, formerly = defaultdict(list), defaultdict(list)
+    for alias in sql.execute(sa.select(tables.aliases).filter_by(project_id=run.project.id)):
+        named[alias.entry_id].append(alias.name)
+        formerly[alias.previous_id].append((alias.name, alias.moved_at))
     candidates = [
         Candidate(
             *(row.version, row.attempt, row.step, row.created_at, row.superseded_at),
@@ -146,6 +156,8 @@ def _judge(
             awaits_score=row.id in awaiting,
             contested=row.superseded_at is not None and row.attempt in contested,
             held_until=held[row.id],
+            aliases=named.get(row.id, ()),
+            former_aliases=formerly.get(row.id, ()),
         )
         for row in rows
     ]

@@ -9,20 +9,36 @@ from typing import Any
 import sqlalchemy as sa
 
 from milepost_core.protocol import wire
-from milepost_core.protocol.catalog import VISITOR, Page, Retention, Run, RunChange, RunSettings, RunState
+from milepost_core.protocol.catalog import (
+    VISITOR,
+    Provenance,
+    Retention,
+    Run,
+    RunChange,
+    RunLabels,
+    RunSettings,
+    RunState,
+)
 from milepost_core.protocol.errors import Conflict, RunNotFound
 from milepost_core.protocol.fields import MAX_INT
 from milepost_core.protocol.guards import Guards
 from milepost_core.protocol.references import Address
-from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db import audit
+from milepost_server.db.catalog.projects import ProjectKey, require_living
 from milepost_server.db.database import Database, announce
 from milepost_server.db.journal import notes
-from milepost_server.db.paging import page
-from milepost_server.db.tables import attempts, projects, runs, tags
+from milepost_server.db.tables import aliases, attempts, entries, projects, runs, tags
 
 # The kind of topic that has a run's id as its key, and the columns that its followers wait on.
 TOPIC = "run"
 _FOLLOWED = {"last_version", "state", "name"}
+_INDEXED = {"name", "config", "labels"}
+# The values that delete a run.
+DELETED = {"name": None, "retention_due_at": None, "contested": None, "unindexed": 1, "unjudged": None}
+# Stands for the name of a fork in another project, which the token may not reach.
+FOREIGN_FORK = "in another project"
+# After an outage of the service, a job that is alive sends a heartbeat within this time.
+RECONNECT_SECS = 10
 
 
 @dataclass(frozen=True)
@@ -50,9 +66,13 @@ _UPDATE = sa.update(runs).where(runs.c.id == sa.bindparam("run_id"))
 
 
 def find(database: Database, address: Address, uid: str | None = None) -> RunKey:
-    """With `uid`, only the run of that id will do."""
     with database.glance() as sql:
-        found = sql.execute(_FIND, {"project": address.project, "run": address.run}).first()
+        return find_in(sql, address, uid)
+
+
+def find_in(sql: sa.Connection, address: Address, uid: str | None = None) -> RunKey:
+    """With `uid`, only the run of that id will do."""
+    found = sql.execute(_FIND, {"project": address.project, "run": address.run}).first()
     if uid is not None and (found is None or found[3] != uid):
         namesake = ", and another run has its name now" * (found is not None)
         raise RunNotFound(f"the run {address} that this job opened has been deleted{namesake}", "run_deleted")
@@ -70,6 +90,8 @@ def row(sql: sa.Connection, run: RunKey, lock: bool = False) -> Any:
 
 
 def update(sql: sa.Connection, run: RunKey, **values: Any) -> None:
+    if not _INDEXED.isdisjoint(values):
+        values["unindexed"] = 1
     sql.execute(_UPDATE, {"run_id": run.id, **values})
     if not _FOLLOWED.isdisjoint(values):
         announce(sql, (TOPIC, run.id))
@@ -88,6 +110,14 @@ def state_of(found: Any, lease_secs: float) -> RunState:
     silent = found.state == "running" and time.time() - found.heartbeat_at > lease_secs
     state: RunState = "lost" if silent else found.state
     return state
+
+
+def in_state(state: RunState, lease_secs: float, table: sa.FromClause = runs) -> sa.ColumnElement[bool]:
+    """`state_of` as a condition."""
+    if state not in ("running", "lost"):
+        return table.c.state == state
+    is_silent = table.c.heartbeat_at < time.time() - lease_secs
+    return (table.c.state == "running") & (is_silent if state == "lost" else ~is_silent)
 
 
 def named_attempt(sql: sa.Connection, run: RunKey, found: Any, number: int | None) -> int | None:
@@ -119,16 +149,29 @@ def note_write(sql: sa.Connection, run: RunKey, claimed: int | None) -> int:
 
 def waiting_forks(sql: sa.Connection, run: RunKey) -> dict[int, list[str]]:
     """The names of the forks that have saved nothing yet, by the version that they would resume from."""
-    prefix, waiting = f"{run}@", defaultdict(list)
-    forks = sa.select(runs.c.parent, runs.c.name).where(runs.c.name.is_not(None), runs.c.last_version == 0)
-    for parent, name in sql.execute(forks.where(runs.c.parent.startswith(prefix, autoescape=True))):
-        if parent.startswith(prefix):  # SQLite's LIKE ignores case
-            waiting[int(parent.removeprefix(prefix))].append(name)
+    waiting = defaultdict(list)
+    for fork in unsaved_forks(sql, f"{run}@"):
+        name = fork.name if fork.project_id == run.project.id else FOREIGN_FORK
+        waiting[int(fork.parent.partition("@")[2])].append(name)
     return dict(waiting)
 
 
+def unsaved_forks(sql: sa.Connection, prefix: str) -> list[Any]:
+    """The runs that have saved nothing, and whose parent's name begins so."""
+    forks = sa.select(*runs.c["parent", "name", "project_id"]).filter_by(last_version=0)
+    found = sql.execute(
+        forks.where(runs.c.name.is_not(None), runs.c.parent.startswith(prefix, autoescape=True))
+    )
+    return [fork for fork in found if fork.parent.startswith(prefix)]  # SQLite's LIKE ignores case
+
+
+def alias_names(sql: sa.Connection, *which: sa.ColumnElement[bool]) -> list[str]:
+    """Those that name an entry which meets the conditions."""
+    return list(sql.scalars(sa.select(aliases.c.name).join(entries).where(*which).order_by(aliases.c.name)))
+
+
 def configure(sql: sa.Connection, run: RunKey, wanted: RunSettings | RunChange) -> bool:
-    """Set the config and the retention, and say whether that changed anything."""
+    """Set the config, the retention, the labels and the notes, and say whether that changed anything."""
     found = row(sql, run, lock=True)
     values: dict[str, Any] = {}
     if wanted.config is not None:
@@ -136,6 +179,15 @@ def configure(sql: sa.Connection, run: RunKey, wanted: RunSettings | RunChange) 
     if wanted.retention is not None:
         values["retention"] = wanted.retention
         update(sql, run, retention_due_at=time.time())
+    if isinstance(wanted, RunSettings):
+        labels = {*found.labels, *(wanted.labels or ())}
+        values["notes"] = found.notes or wanted.notes or ""
+        # A later job is not the one that the run came from.
+        values["provenance"] = found.provenance or (None if found.last_version else wanted.provenance)
+    else:
+        labels = {*found.labels, *(wanted.add_labels or ())}.difference(wanted.remove_labels or ())
+        values["notes"] = found.notes if wanted.notes is None else wanted.notes
+    values["labels"] = wire.parse(RunLabels, sorted(labels), "the run's labels")
     # Every rank of a job opens its run with the same settings, and one journal entry is enough.
     is_news = any(wire.dumps(value) != wire.dumps(getattr(found, name)) for name, value in values.items())
     if is_news:
@@ -145,30 +197,24 @@ def configure(sql: sa.Connection, run: RunKey, wanted: RunSettings | RunChange) 
 
 def delete(database: Database, run: RunKey, force: bool) -> None:
     with database.shared(run.project.id, run.name) as sql:
-        if not force:
-            tagged = sql.scalars(sa.select(tags.c.tag).filter_by(run_id=run.id).distinct()).all()
-            forks = [name for names in waiting_forks(sql, run).values() for name in names]
-            Guards(list(tagged), forks).check(str(run))
-        update(sql, run, name=None, retention_due_at=None, contested=None)
+        found = row(sql, run, lock=True)
+        tagged = sql.scalars(sa.select(tags.c.tag).filter_by(run_id=run.id).distinct()).all()
+        forks = [name for names in waiting_forks(sql, run).values() for name in names]
+        Guards(list(tagged), forks, alias_names(sql, entries.c.run_id == run.id)).check(str(run), force)
+        count = sql.scalar(sa.select(sa.func.count()).select_from(entries).filter_by(run_id=run.id))
+        update(sql, run, **DELETED)
+        audit.record(sql, run.project, "run.deleted", str(run), id=found.uid, checkpoints=count, force=force)
         notes.note_run(sql, run.id)
 
 
 def describe(database: Database, run: RunKey, lease_secs: float) -> Run:
     with database.read() as sql:
-        return _describe(row(sql, run), run.project, lease_secs)
-
-
-def listing(
-    database: Database, project: ProjectKey, cursor: str | None, limit: int, lease_secs: float
-) -> Page[Run]:
-    query = sa.select(runs).where(runs.c.project_id == project.id, runs.c.name.is_not(None))
-    with database.read() as sql:
-        rows, following = page(sql, query, runs.c.name, cursor, limit, bulky=(runs.c.config, runs.c.reason))
-    return Page([_describe(found, project, lease_secs) for found in rows], following)
+        return as_run(row(sql, run), run.project.name, lease_secs)
 
 
 def create(sql: sa.Connection, project: ProjectKey, name: str, parent: str | None, job: str | None) -> int:
     """The job holds the new run. A visitor would never end it, so its run is finished from the start."""
+    require_living(sql, project)
     now = time.time()
     fresh = sa.insert(runs).values(
         uid=secrets.token_hex(8),
@@ -183,6 +229,8 @@ def create(sql: sa.Connection, project: ProjectKey, name: str, parent: str | Non
         parent=parent,
         created_at=now,
         heartbeat_at=now,
+        created_by=project.actor,
+        unjudged=None,
     )
     run_id: int = sql.execute(fresh.returning(runs.c.id)).scalar_one()
     sql.execute(
@@ -193,10 +241,10 @@ def create(sql: sa.Connection, project: ProjectKey, name: str, parent: str | Non
     return run_id
 
 
-def _describe(found: Any, project: ProjectKey, lease_secs: float) -> Run:
+def as_run(found: Any, project: str, lease_secs: float) -> Run:
     return Run(
         id=found.uid,
-        project=project.name,
+        project=project,
         name=found.name,
         state=state_of(found, lease_secs),
         reason=found.reason,
@@ -206,4 +254,9 @@ def _describe(found: Any, project: ProjectKey, lease_secs: float) -> Run:
         parent=found.parent,
         created_at=found.created_at,
         heartbeat_at=found.heartbeat_at,
+        labels=found.labels,
+        notes=found.notes,
+        created_by=found.created_by,
+        provenance=found.provenance and Provenance(**found.provenance),
+        diverged_step=found.diverged_step,
     )

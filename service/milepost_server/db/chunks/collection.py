@@ -11,6 +11,7 @@ from milepost_server.db.catalog import entries, joint_saves, projects
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.chunks import objects, uploads
 from milepost_server.db.database import Database
+from milepost_server.db.journal import notes
 from milepost_server.db.telemetry import copies
 
 _uploads, _objects, _holds, _leases = tables.uploads.c, tables.objects.c, tables.holds.c, tables.leases.c
@@ -71,12 +72,14 @@ def _purge_deleted_runs(sql: sa.Connection, project: ProjectKey, grace_secs: flo
     if ids := sql.scalars(sa.select(tables.entries.c.id).filter_by(run_id=run_id).limit(MAX_BATCH)).all():
         entries.remove(sql, run_id, ids)
         return True
-    for table in (tables.blocks, tables.messages, tables.receipts):
+    for table in (tables.blocks, tables.messages, tables.receipts, tables.summaries):
         some = sa.select(*table.primary_key).filter_by(run_id=run_id).limit(MAX_BATCH)
         if sql.execute(sa.delete(table).where(sa.tuple_(*table.primary_key).in_(some))).rowcount:
             return True
     uploads.release(sql, _uploads.run_id == run_id, _uploads.released_at.is_(None))
     copies.release(sql, run_id)
+    if "/" in project.name:  # the project's deletion left its runs' journal entries as they were
+        notes.note_run(sql, run_id)
     sql.execute(sa.delete(tables.runs).filter_by(id=run_id))
     return True
 

@@ -16,6 +16,7 @@ from milepost_core.protocol.errors import ServiceUnavailable
 from milepost_server.db.database import watermark
 from milepost_server.db.tables import (
     attempts,
+    audit_events,
     entries,
     projects,
     receipts,
@@ -30,7 +31,16 @@ from milepost_server.db.tables import (
 NO_RUN = 0
 
 # Every other column is a field of the stored format, and must keep its name there if it is ever renamed.
-_LOCAL_COLUMNS = {"id", "project_id", "run_id", "used_bytes", "retention_due_at", "superseded_at"}
+_LOCAL_COLUMNS = {
+    "id",
+    "project_id",
+    "run_id",
+    "used_bytes",
+    "retention_due_at",
+    "superseded_at",
+    "unindexed",
+    "unjudged",
+}
 
 _HIGHEST = sa.select(sa.func.max(records.c.number))
 # `+ 0` keeps the planner from the index on that column, where nearly all rows are alike.
@@ -53,6 +63,11 @@ def note_project(sql: sa.Connection, project_id: int) -> None:
     row = sql.execute(sa.select(projects).filter_by(id=project_id)).one()
     revoked = sa.select(tokens.c.uid).filter_by(project_id=project_id).where(tokens.c.revoked_at > 0)
     _queue(sql, NO_RUN, {Subject(row.uid): _fields(row) | {"revoked_tokens": list(sql.scalars(revoked))}})
+
+
+def note_event(sql: sa.Connection, project_uid: str, row: Any) -> None:
+    """An event of the audit log. Its number stands where an entry's version would."""
+    _queue(sql, NO_RUN, {Subject(project_uid, "", row.number): _fields(row)})
 
 
 def note_run(sql: sa.Connection, run_id: int) -> None:
@@ -101,7 +116,15 @@ def note_removal(sql: sa.Connection, run_id: int, versions: Collection[int]) -> 
 def note_again(sql: sa.Connection, project_id: int, subject: Subject) -> bool:
     """For a subject whose entry the store has lost. False if the subject is gone too."""
     run_id = sql.scalar(sa.select(runs.c.id).filter_by(project_id=project_id, uid=subject.run))
-    if not subject.run:
+    if subject.is_event:
+        if not (
+            event := sql.execute(
+                sa.select(audit_events).filter_by(project_id=project_id, number=subject.version)
+            ).first()
+        ):
+            return False
+        note_event(sql, subject.project, event)
+    elif not subject.run:
         note_project(sql, project_id)
     elif run_id is None:
         return False

@@ -9,13 +9,14 @@ import sqlalchemy as sa
 from milepost_core.format.journal import Account, Subject
 from milepost_core.protocol.fields import MAX_INT
 from milepost_server.db import tables
-from milepost_server.db.catalog import commits, entries, runs
+from milepost_server.db.catalog import commits, deletion, entries, projects, runs
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.chunks import uploads
 from milepost_server.db.database import Database, insert_new
 from milepost_server.db.journal import notes
 from milepost_server.db.paging import batches
+from milepost_server.db.search import staleness
 
 _runs, _entries, _attempts = tables.runs.c, tables.entries.c, tables.attempts.c
 # Gives the digests that each of these manifests names.
@@ -39,6 +40,8 @@ def project(database: Database, uid: str, account: Account) -> ProjectKey:
         elif values:
             sql.execute(sa.update(tables.projects).filter_by(uid=uid).values(values))
         key = ProjectKey(*sql.execute(mine).one())
+        if fields.get("deleted_at"):
+            deletion.retire(sql, key.id)
         for token in fields.get("revoked_tokens", ()):
             alive = sa.update(tables.tokens).filter_by(project_id=key.id, uid=token, revoked_at=None)
             sql.execute(alive.values(revoked_at=time.time()))
@@ -59,7 +62,7 @@ def run(
     with database.exclusive(key.id) as sql:
         row = sql.execute(sa.select(tables.runs).filter_by(project_id=key.id, uid=uid)).first()
         if account.deleted or (row and row.name is None):
-            sql.execute(sa.update(tables.runs).filter_by(project_id=key.id, uid=uid).values(name=None))
+            sql.execute(sa.update(tables.runs).filter_by(project_id=key.id, uid=uid).values(runs.DELETED))
             return
         restored = _restore_run(sql, key, uid, row, account.fields or {}, saved)
     _drop_deleted(database, restored, account, saved)
@@ -71,6 +74,8 @@ def run(
         kept = sa.exists().where(*own, _attempts.last_version >= _entries.version) & ~_entries.overtaken
         since = sa.case((kept, None), else_=sa.func.coalesce(_entries.superseded_at, time.time()))
         sql.execute(sa.update(tables.entries).filter_by(run_id=restored.id).values(superseded_at=since))
+        staleness.touch_all(sql, restored.id)
+        staleness.touch_verdict(sql, restored.id)
 
 
 def run_uids(database: Database, key: ProjectKey) -> Sequence[str]:
@@ -78,11 +83,12 @@ def run_uids(database: Database, key: ProjectKey) -> Sequence[str]:
         return sql.scalars(sa.select(_runs.uid).filter_by(project_id=key.id)).all()
 
 
-def count(database: Database) -> tuple[int, int]:
-    """How many runs and checkpoints there are."""
+def count(database: Database) -> tuple[int, int, int]:
+    """How many projects, runs and checkpoints there are."""
     living = sa.select(_runs.id).where(_runs.name.is_not(None))
     with database.read() as sql:
         return (
+            sql.execute(sa.select(sa.func.count()).where(*projects.reached(None))).scalar_one(),
             sql.execute(sa.select(sa.func.count()).select_from(living.subquery())).scalar_one(),
             sql.execute(sa.select(sa.func.count()).where(_entries.run_id.in_(living))).scalar_one(),
         )
@@ -94,6 +100,9 @@ def note_the_rest(sql: sa.Connection, key: ProjectKey, accounts: dict[Subject, A
     sound = {
         subject for subject, account in accounts.items() if subject.project == key.uid and not account.damaged
     }
+    for event in sql.execute(sa.select(tables.audit_events).filter_by(project_id=key.id)).all():
+        if Subject(key.uid, "", event.number) not in sound:
+            notes.note_event(sql, key.uid, event)
     for run_id, uid in sql.execute(sa.select(_runs.id, _runs.uid).filter_by(project_id=key.id)).all():
         notes.note_run(sql, run_id)
         rows = sql.execute(sa.select(_entries.id, _entries.version).filter_by(run_id=run_id)).all()
@@ -112,7 +121,7 @@ def _restore_run(
 ) -> RunKey:
     name = fields.get("name") or (row.name if row else f"recovered-{uid}")
     rival = sa.update(tables.runs).where(_runs.project_id == key.id, _runs.name == name, _runs.uid != uid)
-    sql.execute(rival.values(name="recovered-" + _runs.uid))
+    sql.execute(rival.values(name="recovered-" + _runs.uid, unindexed=1))
     restored = RunKey(row.id if row else runs.create(sql, key, name, None, None), name, key)
     # Retention waits for the run's next save, which leaves time to look at what has come back.
     values = _columns(tables.runs, fields) | {"uid": uid, "name": name, "retention_due_at": None}
@@ -186,6 +195,7 @@ def _restore_entries(
                 sql, run, fields, needs[fields["manifest"]]
             )
             entries.rewrite(sql, entry_id, {name: fields[name] for name in _CHANGING if name in fields})
+            staleness.touch(sql, run.project.id, run.id, fields["metrics"])
             sql.execute(sa.delete(tables.tags).filter_by(entry_id=entry_id))
             entries.add_tags(sql, run, entry_id, fields["tags"])
 

@@ -1,6 +1,7 @@
 """The rows of the lists of projects and runs, in a fixed number of queries however many there are."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import sqlalchemy as sa
 
 from milepost_core.analysis import points
 from milepost_core.protocol import wire
-from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.catalog.projects import ProjectKey, reached
 from milepost_server.db.catalog.runs import state_of
 from milepost_server.db.database import Database
 from milepost_server.db.tables import attempts, blocks, entries, holds, objects, projects, runs, uploads
@@ -17,16 +18,17 @@ from milepost_server.db.telemetry.series import REACH, STEPS, row_type, training
 _TAIL_POINTS = 128
 
 
-def of_projects(database: Database, only: str | None, lease_secs: float) -> list[dict[str, Any]]:
-    reached = [] if only is None else [projects.c.name == only]
+def of_projects(database: Database, only: Collection[str] | None, lease_secs: float) -> list[dict[str, Any]]:
     living = (runs.c.project_id == projects.c.id) & runs.c.name.is_not(None)
     totals = sa.select(projects.c.name, sa.func.count(runs.c.id), sa.func.max(runs.c.heartbeat_at))
     unended = sa.select(projects.c.name, runs.c.state, runs.c.heartbeat_at).join(runs, living)
     with database.read() as sql:
-        rows = sql.execute(totals.outerjoin(runs, living).where(*reached).group_by(projects.c.name)).all()
+        rows = sql.execute(
+            totals.outerjoin(runs, living).where(*reached(only)).group_by(projects.c.name)
+        ).all()
         states = Counter(
             (row.name, state_of(row, lease_secs))
-            for row in sql.execute(unended.where(*reached, runs.c.state == "running"))
+            for row in sql.execute(unended.where(*reached(only), runs.c.state == "running"))
         )
     return [
         {"name": name, "runs": count, "running": states[name, "running"], "heartbeat_at": heartbeat_at}

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import ProjectStats, Stats
 from milepost_server.db.catalog.projects import USED_BYTES, ProjectKey
-from milepost_server.db.catalog.runs import RunKey
+from milepost_server.db.catalog.runs import RunKey, in_state
 from milepost_server.db.database import Database
 from milepost_server.db.tables import entries, holds, objects, projects, runs, uploads
 
@@ -24,6 +24,13 @@ def of_project(database: Database, project: ProjectKey) -> ProjectStats:
         stats = _measure(sql, project, entries.c.run_id.in_(living))
         everything = sql.execute(_TOTAL_SIZE.where(objects.c.project_id == project.id)).scalar_one()
     return ProjectStats(**vars(stats), other_bytes=int(everything) - stats.stored_bytes)
+
+
+def troubled_runs(database: Database, lease_secs: float) -> dict[str, int]:
+    living = sa.select(sa.func.count()).where(runs.c.name.is_not(None))
+    tests = {"diverged_runs": runs.c.diverged_step >= 0, "lost_runs": in_state("lost", lease_secs)}
+    with database.read() as sql:
+        return {name: sql.execute(living.where(test)).scalar_one() for name, test in tests.items()}
 
 
 def of_service(database: Database) -> dict[str, int]:

@@ -182,9 +182,12 @@ def restore(database: Database, run_id: int, contents: Segment) -> None:
     with database.write() as sql:
         # An attempt that the journal lacks will be numbered anew, and must not inherit these points.
         known = set(sql.scalars(sa.select(attempts.c.number).filter_by(run_id=run_id)))
-        for name, attempt, points in contents.series if _lock(sql, run_id) else []:
-            if attempt in known:
-                series.restore(sql, run_id, name, attempt, points)
+        if _lock(sql, run_id):
+            for name, attempt, points in contents.series:
+                if attempt in known:
+                    series.restore(sql, run_id, name, attempt, points)
+            project_id = sql.execute(sa.select(runs.c.project_id).filter_by(id=run_id)).scalar_one()
+            series.note_change(sql, project_id, run_id, {name for name, _, _ in contents.series})
         if contents.messages:
             sql.execute(
                 insert_new(sql, messages),

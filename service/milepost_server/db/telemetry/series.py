@@ -6,7 +6,7 @@ A chart of a long run reads only the extremes, and a step logged twice is stored
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,14 @@ import numpy as np
 import sqlalchemy as sa
 
 from milepost_core.analysis import losses, thinning
-from milepost_core.analysis.points import LOSS, METRIC_ROW, STEP_ROW, Points, column, in_order
+from milepost_core.analysis.points import FIELDS, LOSS, METRIC_ROW, STEP_ROW, Points, column, given, in_order
 from milepost_core.protocol.errors import TooLarge
 from milepost_core.protocol.fields import MAX_INT
 from milepost_server.db.catalog import runs
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
 from milepost_server.db.paging import batches
+from milepost_server.db.search import staleness
 from milepost_server.db.tables import attempts, blocks, entries
 
 # The series of StepRecords. Every other series is a metric, and those have names.
@@ -77,7 +78,17 @@ def write(database: Database, run: RunKey, attempt: int | None, batch: Mapping[s
                 may_be_new |= is_new and name != STEPS
         if may_be_new and len(metric_names(sql, run)) > MAX_METRICS:
             raise TooLarge(f"{run} would have over {MAX_METRICS:,} metrics; does a name hold the step?")
+        note_change(sql, run.project.id, run.id, [name for name, points in batch.items() if len(points)])
         _wake_retention(sql, run, batch)
+
+
+def note_change(sql: sa.Connection, project_id: int, run_id: int, names: Collection[str]) -> None:
+    """These series have new points, so what has been worked out from them is out of date."""
+    staleness.touch(
+        sql, project_id, run_id, {each for name in names for each in ([name] if name else FIELDS)}
+    )
+    if any(name == STEPS or losses.is_training_loss(name) for name in names):
+        staleness.touch_verdict(sql, run_id)
 
 
 def restore(sql: sa.Connection, run_id: int, name: str, attempt: int, data: bytes) -> None:
@@ -203,6 +214,34 @@ def read_thinned(database: Database, run: RunKey, name: str, view: View, limit: 
             if (row.attempt, row.first_step) in keys:
                 rows[keys[row.attempt, row.first_step]] = row
     return thinning.thin(_join(name, view, rows), limit)
+
+
+def extremes(sql: sa.Connection, run_ids: Sequence[int], name: str) -> dict[int, Points]:
+    """For each of these runs that has the series: points that include its last, lowest and highest values."""
+    query = (
+        sa.select(attempts.c.last_step, *blocks.c["extremes", "attempt", "first_step", "last_step", "run_id"])
+        .select_from(_BLOCKS)
+        .where(
+            blocks.c.run_id.in_(run_ids), blocks.c.series == name, blocks.c.first_step <= attempts.c.last_step
+        )
+    )
+    of_runs: dict[int, list[Any]] = defaultdict(list)
+    for row in sql.execute(query.order_by(*blocks.c["run_id", "attempt", "first_step"])):
+        of_runs[row.run_id].append(row)
+    for run_id, rows in of_runs.items():
+        whole = set(_partial(rows, _EVERYTHING))
+        # If the last step record lacks a value, the last one that has it may lie anywhere in its block.
+        if name == STEPS and not given(np.frombuffer(rows[-1].extremes, STEP_ROW)["values"][-1, LOSS:]).all():
+            whole.add(len(rows) - 1)
+        for index in whole:
+            key = {
+                "run_id": run_id,
+                "series": name,
+                "attempt": rows[index].attempt,
+                "first_step": rows[index].first_step,
+            }
+            rows[index] = rows[index][0], sql.scalar(sa.select(blocks.c.points).filter_by(**key))
+    return {run_id: _join(name, _EVERYTHING, rows) for run_id, rows in of_runs.items()}
 
 
 def values_at(sql: sa.Connection, run: RunKey, name: str, steps: Sequence[int]) -> dict[int, float]:

@@ -8,7 +8,8 @@ import { attempt } from "../live.js";
 import { confirm } from "./dialog.js";
 
 function button(view, selector, label, question, attributes = {}) {
-  return view.session.writes && h(selector, { ...attributes, onclick: () => confirm(question()) }, label);
+  const writes = !view.session.reads.includes(view.project);
+  return writes && h(selector, { ...attributes, onclick: () => confirm(question()) }, label);
 }
 
 const named = (view, version) => `${view.project}/${view.run}@${version}`;
