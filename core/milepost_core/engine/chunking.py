@@ -17,6 +17,8 @@ TINY_BYTES = 256 << 10
 SMALL_BYTES, _MANY = CHUNK_BYTES // 2, 8
 _MEAN_GROUP_BYTES = 4 << 20
 _MAX_SECTIONS = 16
+# So many of a folder's largest files share no chunk with another file.
+_MAX_APART = 64
 # Stored slots begin with an empty word. Without it, no save would find its bases in an older manifest.
 _SLOT_PREFIX = ""
 
@@ -45,15 +47,17 @@ def is_small(tensor: TensorSource) -> bool:
     return tensor.nbytes < SMALL_BYTES
 
 
-def cut(tensors: Sequence[TensorSource], names: Sequence[str], moving: Set[int]) -> list[Cut]:
+def cut(snapshot: Snapshot, names: Sequence[str], moving: Set[int]) -> list[Cut]:
     """Cut large tensors up and group small ones, keeping the `moving` apart from the rest."""
+    tensors, owners = snapshot.tensors, _owners(snapshot)
     sizes = [tensor.nbytes for tensor in tensors]
 
     def families(indexes: list[int]) -> list[list[Piece]]:
         found = defaultdict(list)
         for index, section in zip(indexes, _sections([names[index] for index in indexes]), strict=True):
             tensor = tensors[index]
-            found[tensor.dtype, section, tensor.frozen, index in moving].append(Piece(index, 0, sizes[index]))
+            family = tensor.dtype, owners.get(index), section, tensor.frozen, index in moving
+            found[family].append(Piece(index, 0, sizes[index]))
         return list(found.values())
 
     tiny = families([index for index, size in enumerate(sizes) if 0 < size < TINY_BYTES])
@@ -77,6 +81,13 @@ def cut(tensors: Sequence[TensorSource], names: Sequence[str], moving: Set[int])
         slot = slot_of([_SLOT_PREFIX, dtype, *(f"{names[piece.tensor]}:{piece.length}" for piece in group)])
         cuts.append(Cut(slot, dtype, group, sum(piece.length for piece in group)))
     return cuts
+
+
+def _owners(snapshot: Snapshot) -> dict[int, str]:
+    """The file that each tensor lies in, if that is large enough to be worth fetching or skipping alone."""
+    largest = sorted(snapshot.files.members if snapshot.files else (), key=lambda member: -member.size)
+    apart = [member for member in largest[:_MAX_APART] if member.size >= TINY_BYTES]
+    return {piece.tensor: member.name for member in apart for piece in member.pieces}
 
 
 def _sections(names: list[str]) -> list[str]:

@@ -82,7 +82,7 @@ def plan(snapshot: Snapshot, baselines: Sequence[Baseline], policy: Policy, cach
 
     if baseline and worth_deltas and baseline.generation + 1 < policy.full_every:
         # The groups stay as they were, so that each lines up with its base.
-        cuts = chunking.cut(tensors, names, moving)
+        cuts = chunking.cut(snapshot, names, moving)
         bases = {}
         for cut in cuts:
             if (chunk := baseline.chunks.get(cut.slot)) and (
@@ -104,7 +104,7 @@ def plan(snapshot: Snapshot, baselines: Sequence[Baseline], policy: Policy, cach
 
     still = [index for index, old in before.items() if not old.moving and chunking.is_small(tensors[index])]
     workers.run(still, lambda: note_if_moved, snapshot.threads)
-    cuts = chunking.cut(tensors, names, moving)
+    cuts = chunking.cut(snapshot, names, moving)
     to_cache = {cut.slot for cut in cuts} - _beyond_trial(moments(cuts)) if worth_deltas else set()
     return Plan(cuts, keys, moving, to_cache, stored)
 
