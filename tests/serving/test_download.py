@@ -137,3 +137,24 @@ def test_a_reader_fetches_only_what_each_update_added(
         worker.load(version=entry.version, into=own)
         assert torch.equal(own["w"], state)
         assert fetched(proxy) - before <= entry.stored_bytes < entry.full_bytes / 50
+
+
+def test_an_excluded_file_of_small_tensors_is_not_fetched_however_many_files_there_are(
+    recorder, proxy, monkeypatch, tmp_path
+):
+    (folder := tmp_path / "saved").mkdir()
+    for name in ("adapter.bin", "optimizer.pt"):
+        torch.save({f"w{at}": torch.randn(10_000) for at in range(20)}, folder / name)
+    for rank in range(20):
+        torch.save({"cpu": torch.get_rng_state()}, folder / f"rng_state_{rank}.pth")
+    recorder.record_files(folder)
+    monkeypatch.setenv("MILEPOST_CACHE_DIR", str(tmp_path / "server"))
+    before, wanted = fetched(proxy), (folder / "adapter.bin").read_bytes()
+    assert (milepost.download(recorder.run.name, exclude="opt*") / "adapter.bin").read_bytes() == wanted
+    assert fetched(proxy) - before < 1.2 * len(wanted)
+
+
+def test_a_cache_folder_that_cannot_be_used_names_its_setting(saved, recorder, monkeypatch):
+    monkeypatch.setenv("MILEPOST_CACHE_DIR", str(saved / "config.json" / "cache"))
+    with pytest.raises(InvalidRequest, match="Set MILEPOST_CACHE_DIR"):
+        milepost.download(recorder.run.name)

@@ -24,13 +24,14 @@ from milepost_core.protocol.catalog import Selector
 _UNTOUCHED_NS = 946_684_800 * 10**9
 # A process that has been given a folder gets this long to read it.
 _SPARED_SECS = 3600
+_ADVICE = ". Set MILEPOST_CACHE_DIR to a local folder with room"
 
 
 def folder_for(connection: Connection, client: RunClient, selector: Selector, only: FileFilter) -> Path:
     """A checkpoint has a home, and in that a folder for each choice of files. These share their files."""
     disk = connection.saver.cache.disk
     root = disk.root / "downloads"
-    with download.opened(client, selector, files=only) as found, writing(root):
+    with download.opened(client, selector, files=only) as found, writing(root, _ADVICE):
         entry = found.entry
         layouts = driver.layouts_of(found, only=only)
         # The time tells a checkpoint from one of the same name in another service, or in a deleted run.

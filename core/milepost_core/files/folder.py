@@ -15,14 +15,14 @@ from milepost_core.protocol.errors import InvalidRequest, RecorderError
 
 
 @contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path, advice: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if isinstance(error, RecorderError):
             raise
         raise InvalidRequest(
-            f"cannot write to {folder}: {error.strerror or error}", "cannot_write"
+            f"cannot write to {folder}: {error.strerror or error}{advice}", "cannot_write"
         ) from error
 
 
