@@ -1,17 +1,28 @@
+import collections
 import csv
+import dataclasses
 import io
 import json
+import sys
 import tarfile
 
 import lightning
 import numpy as np
+import omegaconf
 import pytest
 import safetensors.torch
 import torch
 from typer.testing import CliRunner
 
 import milepost
-from milepost import IntegrityError, InvalidRequest, RemoteCheckpointRecorder, RngState, StepRecord
+from milepost import (
+    DeserializeError,
+    IntegrityError,
+    InvalidRequest,
+    RemoteCheckpointRecorder,
+    RngState,
+    StepRecord,
+)
 from milepost.cli.main import app
 from milepost.integrations.lightning import MilepostCheckpointIO
 
@@ -151,6 +162,54 @@ def test_lightning_loads_and_resumes_what_it_saved_through_the_plugin(recorder, 
     (path,) = (tmp_path / "out").iterdir()
     same(Module.load_from_checkpoint(path, weights_only=True).state_dict(), module.state_dict())
     assert not torch.equal(fit(4, path, enable_checkpointing=False).layer.weight, module.layer.weight)
+
+
+class Configured(Module):
+    def __init__(self, config, loss, activation):
+        super().__init__(2)
+        self.save_hyperparameters()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_hyperparameters_come_back_as_the_objects_that_they_were(recorder, tmp_path):
+    config, loss = omegaconf.OmegaConf.create({"a": 1, "b": "${a}"}), torch.nn.NLLLoss(torch.ones(2))
+    plugin = MilepostCheckpointIO(recorder)
+    trainer = lightning.Trainer(max_steps=1, logger=False, default_root_dir=tmp_path, plugins=plugin)
+    trainer.fit(Configured(config, loss, torch.tanh), torch.utils.data.DataLoader(torch.ones(2, 2)))
+    recorder.load_files(tmp_path / "out", format="torch")
+    (path,) = (tmp_path / "out").iterdir()
+    given = Configured.load_from_checkpoint(path, weights_only=False).hparams
+    assert given.config.b == 1 and given.activation is torch.tanh
+    assert type(given.loss) is torch.nn.NLLLoss and given.loss.weight.tolist() == [1, 1]
+
+
+@dataclasses.dataclass
+class Settings:
+    rate: float
+
+
+def test_values_that_torch_could_not_save_or_load_become_plain(recorder, monkeypatch, tmp_path):
+    moments = collections.namedtuple("Moments", "count mu")(np.int32(3), np.ones(1, np.float32))
+    model = collections.OrderedDict(best=np.float64(0.5))
+    model._metadata = {"": {"version": 2}}
+    recorder.record({"optimizer": (moments,), "settings": Settings(0.1), "model": model})
+    monkeypatch.delattr(sys.modules[__name__], "Settings")
+    recorder.load_files(tmp_path, format="torch")
+    loaded = torch.load(tmp_path / "run-1.pt", weights_only=True)
+    expected = {"optimizer": ({"count": 3, "mu": torch.ones(1)},), "settings": {"rate": 0.1}, "model": model}
+    assert loaded == expected and loaded["model"]._metadata == model._metadata
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["torch", "safetensors"])
+def test_a_folder_with_a_broken_shard_is_not_converted_as_if_it_were_whole(recorder, tmp_path, form):
+    (folder := tmp_path / "saved").mkdir()
+    for at, end in ((1, None), (2, -4)):
+        data = safetensors.torch.save({f"w{at}": torch.ones(8)})
+        (folder / f"model-0000{at}-of-00002.safetensors").write_bytes(data[:end])
+    recorder.record_files(folder)
+    with pytest.raises(DeserializeError, match="cannot be loaded whole"):
+        recorder.load_files(tmp_path / "out", format=form)
 
 
 def test_a_whole_run_is_written_and_a_second_pull_adds_what_is_new(recorder, proxy, open_run, tmp_path):

@@ -36,6 +36,8 @@ from milepost_core.format.tree import Item, Node, children
 from milepost_core.format.views import JointView, View
 from milepost_core.protocol.catalog import Entry, Selector
 
+# As `keys`, it converts saved files, and allows no part of them to be missing.
+WHOLE = ("*",)
 _ALONE = World()
 _log = logging.getLogger("milepost")
 
@@ -155,7 +157,7 @@ def layouts_of(
     manifest, stem = found.manifest, layout.stem_of(found.entry.run, found.entry.version)
     is_converted = layout.is_converted(manifest, keys, prefix)
     if manifest.files and is_converted:
-        _check_files(manifest.files, found.entry, needs_all=keys is None)
+        _check_files(manifest.files, found.entry, needs_all=keys is None or keys is WHOLE)
     if isinstance(only, FileFilter):
         only.check([f"{stem}.safetensors"] if is_converted else found.view.file_names)
     layouts = layout.files_of(manifest, stem, keys, prefix, only or bool)

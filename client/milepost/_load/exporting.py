@@ -2,35 +2,29 @@
 
 import contextlib
 import dataclasses
-import importlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import orjson
 
 from milepost._client import download
 from milepost._client.routes import RunClient
-from milepost._load import driver
+from milepost._load import driver, torch_file
 from milepost._session.connection import Connection
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import CheckpointNotFound, DeserializeError, IntegrityError, InvalidRequest, NotFound
 from milepost_core.analysis import export
-from milepost_core.files import layout
 from milepost_core.files.folder import StagedFolder, writing
 from milepost_core.files.globs import FileFilter, Globs
-from milepost_core.files.parsers.safetensors_writer import CODES
-from milepost_core.format.dtypes import TensorInfo
-from milepost_core.format.tree import TENSOR, Item, Node
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry, Selector
 
 Format: TypeAlias = Literal["safetensors", "torch"]
 
-_TORCH_SUFFIXES = (".pt", ".pth", ".ckpt")
 _log = logging.getLogger("milepost")
 
 
@@ -74,52 +68,13 @@ def write_checkpoint(
             # A file that is in that format already may hold objects that only its own bytes can give back.
             if formats != [choice.format] or choice.keys or choice.strip_prefix:
                 if choice.format == "torch":
-                    return _write_torch(connection, client, found, folder, choice, overwrite)
-                choice = dataclasses.replace(choice, keys=choice.keys or (("*",) if saved else None))
+                    return torch_file.write(
+                        connection, client, found, folder, choice.keys, choice.strip_prefix, overwrite
+                    )
+                choice = dataclasses.replace(choice, keys=choice.keys or (driver.WHOLE if saved else None))
     return driver.load_files(
         connection, client, selector, folder, choice.keys, overwrite, choice.only, prefix=choice.strip_prefix
     )
-
-
-def _write_torch(
-    connection: Connection,
-    client: RunClient,
-    found: download.Checkpoint,
-    folder: Path,
-    choice: Choice,
-    overwrite: bool,
-) -> CheckpointEntry:
-    try:
-        torch = importlib.import_module("torch")
-    except ModuleNotFoundError:
-        raise InvalidRequest("a torch file is written by torch, which is not installed") from None
-    entry = found.entry
-    tree = _with_tensors(
-        layout.narrowed(driver.tree_for(found.view, 1), choice.keys, choice.strip_prefix),
-        found.view.outline.tensors,
-    )
-    suffix = PurePosixPath(entry.name or "").suffix
-    name = layout.stem_of(entry.run, entry.version) + (suffix if suffix in _TORCH_SUFFIXES else ".pt")
-    with writing(folder), contextlib.closing(StagedFolder(folder, [name], overwrite)) as staged:
-        picked = Selector(version=entry.version)
-        options: dict[str, Any] = {"device": "cpu", "convert_records": False, "strict": choice.keys is None}
-        state, result = driver.load(connection, client, picked, tree, **options)
-        with staged.draft(name).open("wb") as file:
-            torch.save(state, file)
-        staged.publish()
-    return result
-
-
-def _with_tensors(item: Item, table: Sequence[TensorInfo]) -> Item:
-    """Arrays of numbers become torch's tensors: `torch.load` refuses a file with any other, by default."""
-    if not isinstance(item, Node):
-        return item
-    detail = item.detail if isinstance(item.detail, dict) else {}
-    if item.kind == TENSOR and table[detail["index"]].dtype in CODES:
-        return item._replace(detail=detail | {"framework": "torch"})
-    if not item.values or detail.get("form") not in (None, "object"):
-        return item
-    return item._replace(values=[_with_tensors(value, table) for value in item.values])
 
 
 def write_run(connection: Connection, folder: Path, choice: Choice) -> list[tuple[Entry, Path]]:

@@ -78,6 +78,11 @@ def require_whole(hyperparameters: Mapping[str, Any], given: Mapping[str, Any], 
         )
 
 
+def lost_in(checkpoint: Mapping[str, Any]) -> list[str]:
+    """The paths of the hyperparameters that are only text, even after `restored`."""
+    return [path for key in _KEYS for path, each in within(checkpoint.get(key), key) if _is_marked(each)]
+
+
 def within(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """A value and all that it holds, with their dotted paths."""
     yield path, value
