@@ -158,3 +158,14 @@ def test_a_cache_folder_that_cannot_be_used_names_its_setting(saved, recorder, m
     monkeypatch.setenv("MILEPOST_CACHE_DIR", str(saved / "config.json" / "cache"))
     with pytest.raises(InvalidRequest, match="Set MILEPOST_CACHE_DIR"):
         milepost.download(recorder.run.name)
+
+
+def test_a_killed_downloads_draft_goes_and_a_saved_folder_of_such_a_name_stays(recorder, tmp_path):
+    (saved := tmp_path / "saved" / ".milepost-old").mkdir(parents=True)
+    for path in (saved / "a", saved.parent / "b"):
+        path.write_text("text")
+    recorder.record_files(saved.parent)
+    folder = milepost.download(recorder.run.name)
+    (folder / ".milepost-killed").mkdir()
+    (folder / "b").rename(folder / ".milepost-killed" / "b")
+    assert names(milepost.download(recorder.run.name)) == [".milepost-old/a", "b"]

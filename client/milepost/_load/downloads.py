@@ -57,8 +57,10 @@ def folder_for(connection: Connection, client: RunClient, selector: Selector, on
 def _fetch(
     connection: Connection, found: download.Checkpoint, folder: Path, missing: Sequence[Layout]
 ) -> None:
+    own = {name.partition("/")[0] for name in found.view.file_names}
     for draft in folder.glob(".milepost-*"):  # left by a process that was killed
-        shutil.rmtree(draft)
+        if draft.name not in own:
+            shutil.rmtree(draft)
     with contextlib.closing(StagedFolder(folder, [each.name for each in missing], overwrite=True)) as staged:
         driver.write_files(connection, found, missing, staged)
     for each in missing:
