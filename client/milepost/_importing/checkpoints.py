@@ -18,9 +18,14 @@ from milepost._importing.sources import Store
 from milepost.errors import InvalidRequest
 from milepost_core.files.source import Malformed
 from milepost_core.format.members import check_names
+from milepost_core.protocol.catalog import Entry
 
 _UNFINISHED = re.compile(r"checkpoint-is-incomplete\.txt|.*\.(tmp|incomplete)")
 _TEMPORARY = re.compile(r"te?mp[-_.].*|.*[-_.]te?mp(\.\w+)?|.*\.orbax-checkpoint-tmp.*")
+
+
+class _NoCheckpoint(InvalidRequest):
+    """It has the name of one, but nobody would resume from it."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Checkpoint:
     step_from: str | None
     epoch: int | None
     facts: Facts
+    # What it was in the run that `pull --all` wrote it from. Its `run` is that run's id.
+    exported: Entry | None = None
 
     @property
     def is_final(self) -> bool:
@@ -69,8 +76,7 @@ def examine(store: Store, groups: Iterable[Group], report: ImportReport) -> list
         try:
             found.append(_checkpoint(store, group))
         except (InvalidRequest, Malformed, OSError) as error:
-            report.skip(group.path, error)
-            report.warn(f"{group.path} is left out: {error}")
+            report.leave_out(group.path, error, is_lost=not isinstance(error, _NoCheckpoint))
     return found
 
 
@@ -119,7 +125,7 @@ def _checkpoint(store: Store, group: Group) -> Checkpoint:
 def _check_whole(store: Store, group: Group) -> None:
     check_names(list(group.members))
     if _TEMPORARY.fullmatch(group.name) or any(map(_UNFINISHED.fullmatch, group.members)):
-        raise InvalidRequest("it is marked as temporary or unfinished")
+        raise _NoCheckpoint("it is marked as temporary or unfinished")
     if not group.is_above_others and any(each.startswith(f"{group.path}/") for each in store.unreadable):
         raise InvalidRequest("a part of it cannot be read")
     shards = defaultdict(list)
@@ -151,5 +157,5 @@ def _facts(store: Store, group: Group) -> Facts:
     if facts.lacks_tensors and not (
         group.is_folder or facts.counts or names.clues(group.name).position is not None
     ):
-        raise InvalidRequest("it holds no tensors, and no step")
+        raise _NoCheckpoint("it holds no tensors, and no step")
     return facts

@@ -1,7 +1,7 @@
 """The run that an import fills. The import is a visitor, so it never holds the run or changes its state."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,14 @@ from milepost_core.analysis.points import ABSENT, FIELDS, METRIC_ROW, STEP_ROW, 
 from milepost_core.engine.driver import SaveRequest
 from milepost_core.files import local
 from milepost_core.protocol import wire
-from milepost_core.protocol.catalog import Entry, Labels, Run
+from milepost_core.protocol.catalog import Entry, Labels, NewAttempt, Run, RunSettings
+from milepost_core.protocol.telemetry import NewMessage
 
 _KEY = "import"
 # A time by the service's clock before any save. A save from then is superseded if the run has later state.
 _LONG_AGO = 1.0
+# An export goes into the second attempt of an empty run, so that the first can take what was superseded.
+_SECOND_ATTEMPT = "import-of-an-export"
 _POINTS_AT_A_TIME = 100_000
 
 
@@ -45,31 +48,59 @@ class Destination:
         self._client, self._saver = client, Saver(Cache(Disk.configured()), None)
         self.run: Run | None = None
         self._entries: list[Entry] = []
+        self._has_spare_attempt = False
         with contextlib.suppress(NotFound):
             self.run = client.info()
             self._entries = list(client.entries(superseded=True))
+            self._find_spare_attempt()
         self._stamps = {origin(entry).get("stamp"): entry for entry in self._entries}
         history = [entry for entry in self._entries if not entry.superseded]
+        # For each exported run in the history, its last version. Any other entry counts under None.
+        self._exports: dict[str | None, int] = dict(
+            origin(each).get("exported", (None, 0)) for each in history
+        )
         self.has_own_saves = not all(map(origin, history))
         self._furthest = max((place_of(each.step, origin(each).get("epoch")) for each in history), default=[])
 
-    def open(self) -> None:
-        """Create the run, if need be."""
-        self.run = self._client.as_visitor(self.run.id if self.run else None).open()
+    def open(self, exported: Run | None) -> None:
+        """Create the run, if need be. It gets the config of the run that the source was `exported` from."""
+        settings = RunSettings(exported.config if exported and self.run is None else None)
+        self.run = self._client.as_visitor(self.run.id if self.run else None).open(settings)
         self._client = self._client.as_visitor(self.run.id)
+        if exported:
+            if self._is_unused():
+                self._client.start_attempt(NewAttempt(id=_SECOND_ATTEMPT))
+            self._find_spare_attempt()
+
+    def can_supersede(self) -> bool:
+        """Whether it can keep a checkpoint out of its history, whatever its step."""
+        return self._has_spare_attempt or self._is_unused()
+
+    def _find_spare_attempt(self) -> None:
+        self._has_spare_attempt = any(each.id == _SECOND_ATTEMPT for each in self._client.attempts())
+
+    def _is_unused(self) -> bool:
+        if self.run is None:
+            return True
+        client = self._client
+        contents = client.entries(superseded=True, page=1), client.metric_names(), client.steps(dict)
+        return self.run.state != "running" and self.run.attempt == 1 and not any(map(any, contents))
 
     def versions(self) -> set[int]:
         return {entry.version for entry in self._client.entries(superseded=True)}
 
     # Checkpoints.
 
-    def recall(self, group: Group, stamp: str) -> tuple[Checkpoint, Entry] | None:
+    def made_of(self, stamp: str) -> Entry | None:
         """What an earlier import made of exactly these files. Its receipt outlives a deleted entry."""
         entry = self._stamps.get(stamp)
         if entry is None and self.run:
             with contextlib.suppress(Conflict):
                 entry = self._client.parts(stamp).entry
-        if entry is None:
+        return entry
+
+    def recall(self, group: Group, stamp: str) -> tuple[Checkpoint, Entry] | None:
+        if (entry := self.made_of(stamp)) is None:
             return None
         said = origin(entry)
         return Checkpoint(group, stamp, entry.step, said.get("step_from"), said.get("epoch"), Facts()), entry
@@ -89,6 +120,12 @@ class Destination:
 
     def is_behind(self, checkpoint: Checkpoint) -> bool:
         """Whether the run has later state, or may have."""
+        if saved := checkpoint.exported:
+            if saved.superseded:
+                return True
+            # Within one run, the order of commits counts, and not the steps.
+            if self._exports.keys() <= {saved.run}:
+                return saved.version < self._exports.get(saved.run, 0)
         if checkpoint.step is not None:
             return [checkpoint.step] < self._furthest[:1]
         return self.has_own_saves or (not checkpoint.is_final and checkpoint.place < self._furthest)
@@ -109,17 +146,25 @@ class Destination:
             }
             if files != list(map(store.current, group.members.values())):
                 raise InvalidRequest(f"{group.path} changed during the import; run the import again")
-            given = {
+            given: dict[str, Any] = {
                 "name": group.name,
                 "step": checkpoint.step,
                 "metrics": labels.metrics(metrics),
                 "metadata": labels.metadata({_KEY: said}),
                 "timestamp_secs": max(0, *(file.modified_at for file in files)),
             }
-            is_behind = self.is_behind(checkpoint)
+            is_behind, attempt = self.is_behind(checkpoint), None
+            if saved := checkpoint.exported:
+                own = {_KEY: said | {"exported": [saved.run, saved.version]}}
+                given = {name: getattr(saved, name) for name in Labels.__dataclass_fields__}
+                given["metadata"] = labels.metadata(own | saved.metadata | own)
+                if is_behind and not self._has_spare_attempt:
+                    raise Conflict(f"a job has begun to use {self._client.address}; import into a new run")
+                attempt = 1 if is_behind else None
             # Under this id, two imports that run side by side make one entry.
             request = SaveRequest(
                 wire.parse(Labels, given),
+                attempt,
                 contact_at=_LONG_AGO if is_behind else None,
                 inherited=is_behind,
                 id=checkpoint.stamp,
@@ -136,7 +181,9 @@ class Destination:
         if self.run is None:
             return {name: each for name, each in series.items() if len(each)}, []
         # A resume or a rewind takes imported points out of the history, and they must not come back.
-        attempts = {1, *(entry.attempt for entry in self._entries if origin(entry))} - {self.run.attempt}
+        first = 1 + self._has_spare_attempt
+        attempts = {first, *(max(first, each.attempt) for each in self._entries if origin(each))}
+        attempts.discard(self.run.attempt)
         is_ours = self._entries and not (attempts or self.has_own_saves or self.run.state == "running")
         logged = {"", *self._client.metric_names()}
         new, disputed = {}, []
@@ -151,8 +198,9 @@ class Destination:
                 new[name] = ours
         return new, disputed
 
-    def log(self, series: Mapping[str, Points]) -> None:
+    def log(self, series: Mapping[str, Points], messages: Sequence[NewMessage]) -> None:
         buffer = TelemetryBuffer()
+        buffer.messages.extend(messages)
         for name, whole in series.items():
             for part in _parts(whole):
                 for row in points.to_dicts(part, ("value",) if name else FIELDS):

@@ -144,8 +144,7 @@ def _tables(store: Store, paths: Iterable[str], report: ImportReport) -> Iterato
         try:
             series, warnings = reading.read_metrics(store.read(path))
         except (InvalidRequest, OSError) as error:
-            report.skip(path, error)
-            report.warn(f"{path} is left out: {error}")
+            report.leave_out(path, error, is_lost=False)
             continue
         for warning in warnings:
             report.warn(f"{path}: {warning}")

@@ -27,8 +27,11 @@ class Imported:
 
 @dataclass(frozen=True)
 class Skipped:
+    """With `is_lost`, it is a checkpoint, or may hold some, that the run has not been given."""
+
     path: str
     reason: str
+    is_lost: bool = False
 
 
 @dataclass
@@ -46,6 +49,11 @@ class ImportReport:
 
     def skip(self, path: str, reason: object) -> None:
         self.skipped.append(Skipped(legible(path), legible(reason)))
+
+    def leave_out(self, path: str, reason: object, is_lost: bool = True) -> None:
+        """As `skip`, with a warning, for what the user is likely to have wanted."""
+        self.skipped.append(Skipped(legible(path), legible(reason), is_lost))
+        self.warn(f"{path} is left out: {reason}")
 
     def warn(self, text: str) -> None:
         """It is logged at once, so that there is time to stop the import."""

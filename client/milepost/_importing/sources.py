@@ -86,7 +86,9 @@ class Folder(Store):
                 return
             inner = sorted(place.iterdir())
         except OSError as error:
-            self._report.skip(path, f"it cannot be read: {error.strerror}")
+            # A socket, or a link to nothing, holds no checkpoint.
+            is_lost = not isinstance(error, FileNotFoundError | NotADirectoryError)
+            self._report.leave_out(path, f"it cannot be read: {error.strerror}", is_lost)
             self.unreadable += (path,)
             return
         above = (*above, place.resolve())

@@ -25,6 +25,8 @@ from milepost_core.protocol.catalog import Entry, Selector
 
 Format: TypeAlias = Literal["safetensors", "torch"]
 
+RUN_FILE, CHECKPOINTS_FILE = "run.json", "checkpoints.json"
+
 _log = logging.getLogger("milepost")
 
 
@@ -83,7 +85,7 @@ def write_run(connection: Connection, folder: Path, choice: Choice) -> list[tupl
     about = wire.plain({"run": client.info(), "written_with": choice})
     with writing(folder):
         _check_own(folder, about)
-        _replace(folder / "run.json", [orjson.dumps(about, option=orjson.OPT_INDENT_2)])
+        _replace(folder / RUN_FILE, [orjson.dumps(about, option=orjson.OPT_INDENT_2)])
     written, failures = [], []
     for entry in list(client.entries(superseded=True)):
         home = folder / "superseded" if entry.superseded else folder
@@ -100,10 +102,13 @@ def write_run(connection: Connection, folder: Path, choice: Choice) -> list[tupl
         except (IntegrityError, DeserializeError, NotFound) as error:
             _log.error("milepost: %s was not written: %s", reference(entry), error)
             failures.append(error)
-    listed = [wire.plain(entry) | {"folder": path.relative_to(folder).as_posix()} for entry, path in written]
     with writing(folder):
-        _replace(folder / "checkpoints.json", [orjson.dumps(listed, option=orjson.OPT_INDENT_2)])
-        for kind in ("steps", "metrics", "messages"):
+        listed = [
+            wire.plain(entry) | {"folder": path.relative_to(folder).as_posix(), "files": _sizes(path)}
+            for entry, path in written
+        ]
+        _replace(folder / CHECKPOINTS_FILE, [orjson.dumps(listed, option=orjson.OPT_INDENT_2)])
+        for kind in export.KINDS:
             _replace(folder / f"{kind}.csv", export.write(history(client, kind), kind, "csv"))
     if failures:
         first = failures[0]
@@ -118,12 +123,18 @@ def history(client: RunClient, kind: export.Kind) -> Iterator[Any]:
     return client.steps(dict) if kind == "steps" else client.messages(dict)
 
 
+def _sizes(folder: Path) -> dict[str, int]:
+    """By these, an import knows a copy that is not whole."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+
+
 def _check_own(folder: Path, about: dict[str, Any]) -> None:
     """The checkpoints that are there already must be this run's, and written in the same way."""
     if not folder.exists() or not any(folder.iterdir()):
         return
     with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-        before = orjson.loads((folder / "run.json").read_bytes())
+        before = orjson.loads((folder / RUN_FILE).read_bytes())
         if (before["run"]["id"], before["written_with"]) == (about["run"]["id"], about["written_with"]):
             return
     raise InvalidRequest(

@@ -20,7 +20,10 @@ def import_(
     history: Annotated[bool, typer.Option(help="Read TensorBoard's events and other logs too.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Bring in old checkpoints, in order of step, and their history. A second run adds only what is new."""
+    """Bring in old checkpoints, in order of step, and their history. A second run adds only what is new.
+
+    Exits 1 if a checkpoint is left out, as one that is cut short is.
+    """
 
     def show(done: Imported, number: int, total: int) -> None:
         if done.outcome != "known" and not dry_run:
@@ -31,6 +34,9 @@ def import_(
         print_json(report)
     else:
         _print_report(report)
+    if lost := [each.path for each in report.skipped if each.is_lost]:
+        note(f"milepost: {len(lost):,} checkpoint(s), such as {lost[0]}, cannot be imported; keep the source")
+        raise typer.Exit(1)
 
 
 def _print_report(report: ImportReport) -> None:

@@ -1,4 +1,4 @@
-"""Writes history as JSON Lines or CSV."""
+"""Writes history as JSON Lines or CSV, and reads that CSV back exactly."""
 
 import csv
 import io
@@ -12,6 +12,8 @@ from milepost_core.analysis.points import FIELDS
 
 Kind: TypeAlias = Literal["steps", "metrics", "messages"]
 Format: TypeAlias = Literal["jsonl", "csv"]
+
+KINDS: tuple[Kind, ...] = ("steps", "metrics", "messages")
 
 _COLUMNS = {
     "steps": ("step", *FIELDS),
@@ -30,6 +32,19 @@ def write(rows: Iterable[Mapping[str, Any]], kind: Kind, form: Format) -> Iterat
             yield _csv([_cell(row[name]) for name in columns] for row in batch)
         else:
             yield b"".join(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in batch)
+
+
+def read_csv(data: bytes) -> Iterator[dict[str, str]]:
+    """The rows that `write` was given, as text. Raises `ValueError` if it cannot have written this."""
+    if not data.endswith(b"\n"):
+        raise ValueError("its last line is not whole")
+    rows = csv.reader(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", newline=""), strict=True)
+    try:
+        columns = next(rows)
+        for row in filter(None, rows):
+            yield dict(zip(columns, (cell.removeprefix("'") for cell in row), strict=True))
+    except csv.Error as error:
+        raise ValueError(error) from None
 
 
 def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
