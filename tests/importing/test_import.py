@@ -112,7 +112,10 @@ def test_what_is_not_whole_is_left_out_with_its_reason(name, source):
     (source / "checkpoint-6/trainer_state.json").write_text('{"global_st')
     save(source / "checkpoint-7/model.pt")
     (source / "checkpoint-7/optimizer.pt").symlink_to(source / "gone")
-    reasons = {each.path: each.reason for each in import_run(source, name).skipped}
+    skipped = import_run(source, name).skipped
+    reasons = {each.path: each.reason for each in skipped}
+    lost = {each.path.removeprefix("old/") for each in skipped if each.is_lost}
+    assert lost == {"ckpt_2.pt", "ckpt_3.pt", "checkpoint-4", "checkpoint-6", "checkpoint-7"}
     assert stored(name) == [("ckpt_1.pt", 1)]
     for path, words in {
         "ckpt_2.pt": "cut short",

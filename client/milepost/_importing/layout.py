@@ -108,6 +108,10 @@ def _is_one_save(folder: _Folder) -> bool:
         parts = {part for part in parts if not re.match(r"(pytorch_)?model_\d\.", part)}
     own = names.clues(name)
     inner = {each.position for each in map(names.clues, parts)}
+    # In the folder of a step, `model_0.pt` and `model_1.pt` are those of its ranks.
+    is_of_step = re.fullmatch(r"((global_?)?step|iter|checkpoint)[-_=]?\d+", name)
+    if is_of_step and inner == set(range(len(inner))) and all(names.clues(each).is_plain for each in parts):
+        return True
     # An epoch's folder may hold the folder of a step.
     return inner <= {own.position} or (len(inner) == 1 and own.step is None and own.number is None)
 

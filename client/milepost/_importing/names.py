@@ -9,13 +9,19 @@ WEIGHTS = re.compile(
     CHECKPOINT.pattern + r"|\.(bin|npz|gguf|mpk|bpk|pkl|msgpack|h5|keras|distcp)$|_CHECKPOINT_METADATA$",
     re.IGNORECASE,
 )
-SHARD = re.compile(r"[-_.](\d+)[-_]of[-_](\d+)(?=\.\w+$)")
+# `step-500-of-1000` is no shard.
+SHARD = re.compile(r"(?<!step)(?<!iter)(?<!epoch)[-_.](\d+)[-_]of[-_](\d+)(?=\.\w+$)")
 
 _NUMBER = r"(\d{1,15})(?:\.0)?(?!\d|\.\d)"
 _START, _END = r"(?<![a-z])", r"(?![a-z])"
-_STEP = r"(?:(?:global|train)?(?:step|iter|iteration|update)s?|it)"
+_STEP = r"(?:(?:global|train)?(?:step|iter|iteration|update)s?|it|ba)"
 _EPOCH = r"(?:epochs?|ep|e)"
 _THOUSANDS = {"": 1, "k": 1000, "m": 1_000_000}
+# A count after the word for steps, such as `1,500`, `1.5k` or `1e5`.
+_SPELLED = re.compile(
+    rf"({_START}{_STEP}[-_=. ]?)(\d{{1,3}}(?:,\d{{3}}){{1,4}}|\d{{1,9}}\.\d{{1,6}}(?=[km])|\de\d)"
+    r"([km]?)(?![a-z\d])"
+)
 _SAVED = r"(?:checkpoint|ckpt|chkpt|snapshot|model|weights|state|save)"
 _DATE = r"20\d\d[-_.]?(?:0[1-9]|1[0-2])[-_.]?(?:0[1-9]|[12]\d|3[01])|\d\d[-_.]\d\d[-_.]20\d\d"
 # A date with the time that may follow it, a time alone, seconds since 1970, and a rate such as `1e-4`.
@@ -27,7 +33,7 @@ _NOT_COUNTS = re.compile(
 _NOT_STEPS = re.compile(
     rf"\d+[.,]\d+|=-?[\d.]+|{_START}(?:[a-z]*loss|acc|accuracy|score|reward|ppl|bleu|wer|fid|auc|map|f1|top"
     r"|best|lr|bs|batch|seed|rank|fold|shard|part|split|stage|trial|run|exp|job|version|v|gpu|node|layers?"
-    r"|dim|size|len|resnet|vgg|gpt|llama|states|tp|pp|dp|mp)[-_.]?\d+(?:[.,]\d+)?"
+    r"|of|dim|size|len|resnet|vgg|gpt|llama|states|tp|pp|dp|mp)[-_.]?\d+(?:[.,]\d+)?"
 )
 _LAST = re.compile(rf"{_START}(final|last|latest){_END}|^(pytorch_|adapter_)?model$|^weights$")
 _NOT_LAST = re.compile(rf"{_START}(best|init|initial|base|pretrained){_END}")
@@ -55,7 +61,7 @@ class Clues:
 
 
 def clues(name: str) -> Clues:
-    stem = WEIGHTS.sub("", SHARD.sub("", name)).lower()
+    stem = _SPELLED.sub(_in_digits, WEIGHTS.sub("", SHARD.sub("", name)).lower())
     step, rest = _labelled(_STEP, stem)
     epoch, rest = _labelled(_EPOCH, _NOT_COUNTS.sub("~", rest))
     rest = re.sub(rf"{_START}({_SAVED})[-_.]?(?=\d)", "~", rest)
@@ -77,6 +83,10 @@ def clues(name: str) -> Clues:
 def natural(text: str) -> list[tuple[str, int]]:
     """A key by which `version_9` comes before `version_10`."""
     return [(word, int(digits or -1)) for word, digits in re.findall(r"(\D*)(\d{0,30})", text)]
+
+
+def _in_digits(match: re.Match[str]) -> str:
+    return f"{match[1]}{round(float(match[2].replace(',', '')) * _THOUSANDS[match[3]])}"
 
 
 def _labelled(label: str, stem: str) -> tuple[int | None, str]:
