@@ -322,3 +322,11 @@ def test_ranks_save_and_resume_together_in_a_shared_spool(service, new_job, stor
     monkeypatch.delenv("MILEPOST_MODE")
     new_job(service, 3).all(work)
     assert steps(stored())[-1] == 6
+
+
+def test_a_mistyped_folder_or_run_is_not_called_an_empty_spool(offline, project, tmp_path):
+    train(offline(), 2)
+    (tmp_path / "typo").mkdir()
+    with pytest.raises(InvalidRequest, match="holds no spool"):
+        sync("--from", tmp_path / "typo")
+    assert f"Nothing of {project}/typo waits" in sync("--run", f"{project}/typo")

@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from milepost._queue.disk import Disk
-from milepost._queue.spool import OFFLINE_URL
+from milepost._queue.spool import OFFLINE_URL, Spool
 from milepost._session import sync as spools
+from milepost._session.offline.ledger import folders_in
 from milepost.cli.remote import connect
 from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, print_table
 from milepost.errors import InvalidRequest
@@ -47,7 +48,7 @@ def sync(
         )
     if discard is not None:
         confirm(f"Delete the unsent saves and telemetry of {discard} for good?", yes)
-        spools.discard(disk, discard)
+        spools.discard(disk, str(Address.parse(discard)))
     elif before and not only_list:
         service, renamed = connect(), None if target is None else Address.parse(target)
         for error in itertools.chain(
@@ -61,12 +62,10 @@ def sync(
     elif left:
         rows = [(w.run, w.saves, w.telemetry_batches, w.refused, f"{w.bytes:,}", w.url) for w in left]
         print_table(("RUN", "SAVES", "TELEMETRY", "REFUSED", "BYTES", "SERVICE"), rows)
+    elif before and discard is None:
+        print(f"Sent all, with {sum(w.saves for w in before)} save(s).")
     else:
-        print(
-            "The spool is empty."
-            if discard or not before
-            else f"Sent all, with {sum(w.saves for w in before)} save(s)."
-        )
+        print(f"Nothing of {only} waits in {disk.spools}." if only else "The spool is empty.")
     # An offline job that is still running has always written a little more.
     if left and not only_list and discard is None and (has_failed or any(w.url != OFFLINE_URL for w in left)):
         raise typer.Exit(1)
@@ -78,4 +77,8 @@ def _disk(folder: Path | None) -> Disk:
     if not folder.is_dir():
         raise InvalidRequest(f"{folder} is not a folder")
     inner = folder.absolute() / "spool"
-    return dataclasses.replace(Disk.configured(), other_spools=inner if inner.is_dir() else folder.absolute())
+    disk = dataclasses.replace(Disk.configured(), other_spools=inner if inner.is_dir() else folder.absolute())
+    # Whoever is told that all has been sent may delete the real folder.
+    if disk.spools.name != "spool" and not (any(folders_in(disk.spools)) or Spool.every(disk)):
+        raise InvalidRequest(f"{folder} holds no spool; name the job's MILEPOST_CACHE_DIR, or a copy of it")
+    return disk
