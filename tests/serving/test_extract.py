@@ -7,7 +7,12 @@ import pytest
 import safetensors.numpy
 
 from milepost import RemoteCheckpointRecorder, Retention
+from milepost.integrations import dcp
+from tests.ranks.conftest import new_job
+from tests.ranks.test_parts import shard, whole
 from tests.rig.process import ROOT
+
+__all__ = ["new_job"]
 
 
 @pytest.mark.parametrize("backend", ["sqlite-folder", "postgres-minio"])
@@ -69,3 +74,21 @@ def test_what_the_first_release_stored_comes_out_too(new_service, tmp_path):
             "admin", "extract", f"{each['run']}@{each['version']}", tmp_path / f"out-{number}", env=env
         )
         assert done.returncode == 0, done.stderr
+
+
+def test_a_joint_save_comes_out_whole_and_says_which_files_clash(service, new_job, project, tmp_path):
+    def save(rank, recorder):
+        dcp.save({"w": shard(whole(1), rank, 3, axis=1)}, recorder)
+        (folder := tmp_path / f"disk-{rank}").mkdir()
+        for name in ("same", f"own-{rank}"):
+            (folder / name).write_text(str(rank))
+        dcp.async_save_files(folder, recorder).result()
+
+    new_job(service, 3).all(save)
+    service.cli("admin", "extract", f"{project}/run@1", tmp_path / "record")
+    assert np.array_equal(safetensors.numpy.load_file(tmp_path / "record/run-1.safetensors")["w"], whole(1))
+    assert (
+        "different files as same"
+        in service.cli("admin", "extract", f"{project}/run", tmp_path / "out").stderr
+    )
+    assert [path.read_text() for path in sorted((tmp_path / "out").iterdir())] == ["0", "1", "2", "0"]

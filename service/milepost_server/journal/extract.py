@@ -1,6 +1,7 @@
 """Reading a checkpoint from the store alone: no database is opened, and nothing in the store is changed."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from milepost_core.protocol.errors import CheckpointNotFound, IntegrityError, In
 from milepost_core.protocol.references import Address
 from milepost_server.journal.survey import survey
 from milepost_server.storage.store import Store
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,10 @@ def write(store: Store, checkpoint: Journaled, folder: Path, only: FileFilter, o
     manifest = view.locate()
     only.check(view.file_names or [f"{stem}.safetensors"])
     layouts = layout.files_of(manifest, stem, only=only)
+    if clashing := [each.name for each in layouts if each.name in view.clashing]:
+        _log.warning(
+            "ranks saved different files as %s; these are the lowest rank's", ", ".join(clashing[:5])
+        )
     with (
         writing(folder),
         contextlib.closing(StagedFolder(folder, [each.name for each in layouts], overwrite)) as staged,
