@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from milepost import InvalidRequest, RemoteCheckpointRecorder, StepRecord, export_run, import_run
+from milepost import Conflict, InvalidRequest, RemoteCheckpointRecorder, StepRecord, export_run, import_run
 
 
 @pytest.fixture
@@ -66,6 +66,15 @@ def test_what_is_left_out_fails_the_command_and_is_never_the_latest(exported, se
         used.log_metrics(1, {"own": 1})
     lost = [each.path for each in import_run(exported, used.name).skipped if each.is_lost]
     assert lost == ["out/superseded/v3-step-9/run-3.safetensors"] and "own" in used.metrics()
+
+
+def test_what_only_the_folder_still_has_is_imported_as_superseded(exported, recorder, project):
+    recorder.delete(5)
+    export_run(recorder.run.name, exported)
+    report = import_run(exported, f"{project}/new")
+    assert [each.version for each in report.checkpoints if each.outcome == "superseded"] == [3, 5]
+    with pytest.raises(Conflict, match="itself"):
+        import_run(exported, recorder.run.name)
 
 
 def test_an_export_that_is_not_whole_or_not_alone_is_refused(exported, project):

@@ -92,6 +92,8 @@ def _found_in(store: Store, groups: list[layout.Group], run: Destination, report
 
 
 def _listed_in(export: Export, run: Destination, report: ImportReport) -> _Found:
+    if run.run and run.run.id == export.run.id:
+        raise Conflict(f"{export.root} was written from {report.run} itself; import it into a new run")
     found: _Found = []
     can_supersede, stale = run.can_supersede(), []
     for each in export.checkpoints(report):

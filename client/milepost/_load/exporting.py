@@ -103,10 +103,7 @@ def write_run(connection: Connection, folder: Path, choice: Choice) -> list[tupl
             _log.error("milepost: %s was not written: %s", reference(entry), error)
             failures.append(error)
     with writing(folder):
-        listed = [
-            wire.plain(entry) | {"folder": path.relative_to(folder).as_posix(), "files": _sizes(path)}
-            for entry, path in written
-        ]
+        listed = _listing(folder, written)
         _replace(folder / CHECKPOINTS_FILE, [orjson.dumps(listed, option=orjson.OPT_INDENT_2)])
         for kind in export.KINDS:
             _replace(folder / f"{kind}.csv", export.write(history(client, kind), kind, "csv"))
@@ -121,6 +118,19 @@ def history(client: RunClient, kind: export.Kind) -> Iterator[Any]:
     if kind == "metrics":
         return ({"name": name, **row} for name in client.metric_names() for row in client.metric(dict, name))
     return client.steps(dict) if kind == "steps" else client.messages(dict)
+
+
+def _listing(folder: Path, written: list[tuple[Entry, Path]]) -> list[dict[str, Any]]:
+    """A checkpoint that the run has deleted since an earlier call stays listed, outside the history."""
+    listed: dict[int, dict[str, Any]] = {}
+    with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        for each in orjson.loads((folder / CHECKPOINTS_FILE).read_bytes()):
+            if (folder / each["folder"]).exists():
+                listed[each["version"]] = each | {"superseded": True}
+    for entry, path in written:
+        place = {"folder": path.relative_to(folder).as_posix(), "files": _sizes(path)}
+        listed[entry.version] = wire.plain(entry) | place
+    return [listed[version] for version in sorted(listed)]
 
 
 def _sizes(folder: Path) -> dict[str, int]:
