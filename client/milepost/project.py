@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from milepost._client.job import new_id
 from milepost._client.projects import ProjectClient
+from milepost._client.routes import ServiceClient
 from milepost._client.settings import endpoint
 from milepost._state import labels as documents
 from milepost.entry import CheckpointEntry
@@ -35,7 +36,7 @@ class Project:
     """
 
     def __init__(self, name: str, *, url: str | None = None, token: str | None = None) -> None:
-        self._client = ProjectClient(endpoint(url, token), name)
+        self._client = ProjectClient(ServiceClient(endpoint(url, token)), name)
         self.name = name
 
     def __repr__(self) -> str:

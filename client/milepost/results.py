@@ -1,4 +1,4 @@
-"""The types that a run, a recorder and a project return, for annotations. A later release may add fields to them."""
+"""The types of results, for annotations. A later release may add fields to them."""
 
 from milepost._importing import Imported, ImportReport
 from milepost._session.outbox import Pending

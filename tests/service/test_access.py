@@ -29,13 +29,19 @@ READS = {
     "inspect_chunk",
     *OF_NO_PROJECT,
 }
-ADMINS = {"create_token", "list_tokens", "revoke_token", "delete_run"}
-PLACEHOLDERS = {"run": "run", "tag": "t", "digest": "ab" * 32} | dict.fromkeys(
+ADMINS = {
+    *("create_token", "list_tokens", "revoke_token", "grant_role", "list_audit_events"),
+    *("add_webhook", "list_webhooks", "list_failed_deliveries", "remove_webhook"),
+    *("delete_run", "delete_project"),
+}
+PLACEHOLDERS = {"run": "run", "tag": "t", "alias": "a", "digest": "ab" * 32} | dict.fromkeys(
     ("ref", "version", "before", "after", "part"), "1"
 )
 BODIES = {
     "set_quota": {"quota_bytes": None},
     "create_token": {"role": "read"},
+    "grant_role": {"role": "read"},
+    "add_webhook": {"url": "http://127.0.0.1:9/"},
     "send_heartbeat": {"attempt": 1},
     "log_steps": [],
     "log_metrics": [],
@@ -68,13 +74,14 @@ def test_every_route_holds_against_every_token_that_should_not_pass(any_database
     assert service.request("DELETE", f"/v1/projects/{project}/tokens/{revoked['id']}").status == 204
     routes, on_s3 = routes_of_the_app(tmp_path / "app"), "MILEPOST_S3_ENDPOINT" in service.env
     assert {name for *_, name in routes} > PUBLIC | SIGNED | READS | ADMINS
-    for method, path, name in routes:
+    # The project's deletion comes last, since it revokes the tokens.
+    for method, path, name in sorted(routes, key=lambda route: route[2] == "delete_project"):
         values = PLACEHOLDERS | {"project": project}
         url = re.sub(r"{(\w+)}", lambda match, values=values: values.get(match[1], "0123456789ab"), path)
         url += (
             "?expires=9999999999&size=2&checksum=AAAAAA==&signature=0&run_id=0"
             if name in SIGNED
-            else "?name=x"
+            else "?name=x" + "&metric=m&mode=min" * (name == "get_best_checkpoint")
         )
 
         def ask(token, method=method, url=url, name=name):

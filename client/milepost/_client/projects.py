@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from milepost._client.routes import ServiceClient, alias_path, project_path
-from milepost._client.settings import Endpoint
 from milepost_core.protocol import wire
 from milepost_core.protocol.aliases import Alias, AliasChange, AliasMove, AliasNews
 from milepost_core.protocol.audit import AuditEvent
@@ -17,8 +16,9 @@ _ALL, _BY_NAME = RunFilter(), RunOrder()
 
 
 class ProjectClient(ServiceClient):
-    def __init__(self, endpoint: Endpoint, name: str) -> None:
-        super().__init__(endpoint)
+    def __init__(self, service: ServiceClient, name: str) -> None:
+        """It shares the connections of `service`."""
+        vars(self).update(vars(service))
         self.name, self._path = name, project_path(name)
 
     def runs(

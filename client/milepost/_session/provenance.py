@@ -57,7 +57,8 @@ def without_secrets(arguments: Sequence[str]) -> list[str]:
     known = [
         value for name, value in os.environ.items() if len(value) >= 8 and _SECRET_FLAG.fullmatch(f"-{name}")
     ]
-    kept, room = [], _COMMAND_BYTES
+    kept: list[str] = []
+    room = _COMMAND_BYTES
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if (room := room - len(ascii(argument))) < 0 or len(kept) == 999:
             return [*kept, "..."]
@@ -103,7 +104,7 @@ def _folders(script: str | None) -> Iterator[Path]:
 
 
 def _versions() -> dict[str, str]:
-    """Those of the libraries that are imported. It asks no module for anything, since that may import more."""
+    """Those of the libraries that are imported. It runs none of their code, which might import more."""
     found = {}
     for name, module in sorted(sys.modules.copy().items(), key=lambda each: each[0]):
         if name.isidentifier() and not name.startswith("_") and name not in sys.stdlib_module_names:

@@ -6,7 +6,8 @@ from typing import Annotated, TypeAlias
 
 import typer
 
-from milepost.cli.remote import connect, connect_to_project
+from milepost._client.projects import ProjectClient
+from milepost.cli.remote import connect
 from milepost.entry import reference
 from milepost.errors import RecorderError
 from milepost_core.protocol.catalog import Entry
@@ -19,7 +20,7 @@ def complete(incomplete: str) -> list[str]:
         service = connect().briefly()
         if "@" in incomplete and "/" not in incomplete:
             project = incomplete.partition("@")[0]
-            choices = [f"{project}@{alias.name}" for alias in connect_to_project(project).briefly().aliases()]
+            choices = [f"{project}@{alias.name}" for alias in ProjectClient(service, project).aliases()]
         elif "@" in incomplete:
             address, _ = parse_checkpoint(incomplete.partition("@")[0])
             recent = list(itertools.islice(service.run(address).entries(newest_first=True, page=100), 100))
@@ -27,7 +28,7 @@ def complete(incomplete: str) -> list[str]:
             choices = [f"{address}@{ref}" for ref in ("latest", "best", *tags, *(e.version for e in recent))]
         elif "/" in incomplete:
             project = incomplete.partition("/")[0]
-            choices = [f"{project}/{run.name}" for run in connect_to_project(project).briefly().runs()]
+            choices = [f"{project}/{run.name}" for run in ProjectClient(service, project).runs()]
         else:
             choices = [f"{p.name}/" for p in service.projects() if p.name.startswith(incomplete)]
             if len(choices) == 1:  # a shell would end the word there

@@ -1,7 +1,6 @@
 """How commands reach the service, a run and a checkpoint."""
 
 import os
-from typing import TypeVar
 
 from milepost._client import settings
 from milepost._client.projects import ProjectClient
@@ -13,15 +12,15 @@ from milepost_core.protocol.references import Address, narrowed_by, parse_alias,
 # Somebody is waiting at a prompt, so unless told otherwise, give up sooner than a job would.
 _RETRY_SECS = 5
 _NOTHING = Selector()
-_Client = TypeVar("_Client", bound=ServiceClient)
 
 
 def connect(endpoint: Endpoint | None = None) -> ServiceClient:
-    return _impatient(ServiceClient(endpoint or settings.endpoint()))
+    service = ServiceClient(endpoint or settings.endpoint())
+    return service if os.environ.get("MILEPOST_RETRY_SECS") else service.within(_RETRY_SECS)
 
 
 def connect_to_project(name: str) -> ProjectClient:
-    return _impatient(ProjectClient(settings.endpoint(), name.rstrip("/")))
+    return ProjectClient(connect(), name.rstrip("/"))
 
 
 def connect_to(run: str) -> RunClient:
@@ -34,7 +33,3 @@ def resolve(checkpoint: str, more: Selector = _NOTHING) -> tuple[RunClient, Entr
         parse_checkpoint(checkpoint)
     client, selector = connect().checkpoint(checkpoint)
     return client, client.find(narrowed_by(selector, more))
-
-
-def _impatient(client: _Client) -> _Client:
-    return client if os.environ.get("MILEPOST_RETRY_SECS") else client.within(_RETRY_SECS)

@@ -10,12 +10,15 @@ from milepost_core.format.members import check_names
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Selector
 from milepost_core.protocol.fields import Name
-from milepost_core.protocol.references import Address, parse_ref
+from milepost_core.protocol.references import Address, parse_alias, parse_ref
 
 
 @dataclass(frozen=True)
 class Place:
-    """The root, `project`, `project/run` or `project/run@ref`, and after either of the last two a `name`."""
+    """The root, `project`, `project/run`, `project/run@ref` or `project@alias`.
+
+    The last three may have a `name` after them. An alias has no `run` until the service has been asked.
+    """
 
     top: str
     name: str = ""
@@ -25,6 +28,9 @@ class Place:
     @classmethod
     def parse(cls, path: str) -> "Place":
         parts = path.split("/")
+        if parse_alias(parts[0]):
+            check_names(["/".join(parts[1:])] if parts[1:] else [])
+            return cls(parts[0], "/".join(parts[1:]), ref=Selector())
         if len(parts) == 1:
             return cls(path and wire.parse(Name, path, "the project"))
         top, name = "/".join(parts[:2]), "/".join(parts[2:])

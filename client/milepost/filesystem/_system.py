@@ -316,7 +316,8 @@ class MilepostFileSystem(AbstractFileSystem):  # type: ignore[misc]
     @contextlib.contextmanager
     def _at(self, path: Any, writing: bool = False) -> Iterator[tuple[Tree, Place]]:
         with translated(path := self._strip_protocol(path)):
-            yield self._tree(), Place.parse(path) if writing else _place(path)
+            tree = self._tree()
+            yield tree, tree.resolved(Place.parse(path) if writing else _place(path))
 
     def _type(self, path: Any) -> str | None:
         with contextlib.suppress(FileNotFoundError):

@@ -1,6 +1,7 @@
 """Projects, runs and checkpoints as a tree of folders and files. Every answer is the service's, just now."""
 
 import contextlib
+import dataclasses
 import errno
 import math
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from milepost._client import download
+from milepost._client.projects import ProjectClient
 from milepost._client.routes import RunClient, ServiceClient
 from milepost.entry import reference
 from milepost.errors import CheckpointNotFound, DeserializeError, IntegrityError, RunNotFound
@@ -17,6 +19,7 @@ from milepost_core.engine import workers
 from milepost_core.files import layout
 from milepost_core.files.layout import Layout
 from milepost_core.protocol.catalog import Entry, Selector
+from milepost_core.protocol.references import Address
 
 Info: TypeAlias = dict[str, Any]
 
@@ -31,6 +34,7 @@ class Seen:
 
     versions: dict[str, Selector] = field(default_factory=dict)
     infos: dict[str, Info] = field(default_factory=dict)
+    aliases: dict[str, tuple[Address, Selector]] = field(default_factory=dict)
 
 
 class Tree:
@@ -38,7 +42,18 @@ class Tree:
 
     def __init__(self, service: ServiceClient, seen: Seen) -> None:
         self._service, self._pins, self._infos = service, seen.versions, seen.infos
+        self._aliases = seen.aliases
         self._listed: tuple[Place, list[Entry]] | None = None
+
+    def resolved(self, place: Place) -> Place:
+        """A place under an alias, with the run and the version that the alias names."""
+        if place.run or not place.ref:
+            return place
+        if place.top not in self._aliases:
+            client, picked = self._service.checkpoint(place.top)
+            self._aliases[place.top] = client.address, picked
+        run, ref = self._aliases[place.top]
+        return dataclasses.replace(place, run=run, ref=ref)
 
     def client(self, place: Place) -> RunClient:
         assert place.run
@@ -74,7 +89,7 @@ class Tree:
             return self._infos[place.path]
         if not place.run:
             if place.top:
-                next(self._service.runs(place.top), None)
+                next(ProjectClient(self._service, place.top).runs(page=1), None)
             return _folder(place.path)
         if not place.name and not place.ref:
             self.client(place).info()
@@ -115,7 +130,7 @@ class Tree:
             yield from self._of_run(place, deepest, sizes)
             return
         if place.top:
-            paths = [f"{place.top}/{run.name}" for run in self._service.runs(place.top)]
+            paths = [f"{place.top}/{run.name}" for run in ProjectClient(self._service, place.top).runs()]
         else:
             paths = [project.name for project in self._service.projects()]
         for path in paths:

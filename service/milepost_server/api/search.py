@@ -53,7 +53,7 @@ def list_runs(
     metric: Annotated[
         list[MetricName] | None, Query(max_length=MAX_FILTERS, description="Metrics to give for each run.")
     ] = None,
-    cursor: Label | None = None,
+    cursor: Name | None = None,
     limit: Limit = 100,
 ) -> Response:
     """The runs that match. `config.KEY=VALUE` filters by a setting, whose key may be dotted."""

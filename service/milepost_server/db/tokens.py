@@ -17,11 +17,11 @@ from milepost_server.db.journal import notes
 from milepost_server.db.paging import page
 from milepost_server.db.tables import grants, projects, tokens
 
-_WITH_PROJECT = sa.select(tokens, projects.c.name.label("project")).join(projects)
+_WITH_PROJECT = sa.select(tokens, projects.c.name.label("project")).join_from(tokens, projects)
 _other = projects.alias()
 _WITH_GRANTS = _WITH_PROJECT.add_columns(
     _other.c.name.label("other"), grants.c.role.label("other_role")
-).outerjoin(grants.join(_other), grants.c.token_id == tokens.c.id)
+).outerjoin_from(tokens, grants.join(_other), grants.c.token_id == tokens.c.id)
 _BY_SECRET = _WITH_GRANTS.where(tokens.c.hash == sa.bindparam("key"))
 _BY_ID = _WITH_GRANTS.where(tokens.c.uid == sa.bindparam("key"))
 
@@ -77,7 +77,7 @@ def grant(database: Database, project: ProjectKey, uid: str, role: Role) -> Toke
 def listing(database: Database, project: ProjectKey, cursor: int | None, limit: int) -> Page[Token]:
     """Its own, and those of other projects that have a role in it."""
     here = (grants.c.token_id == tokens.c.id) & (grants.c.project_id == project.id)
-    query = _WITH_PROJECT.add_columns(grants.c.role.label("granted")).outerjoin(grants, here)
+    query = _WITH_PROJECT.add_columns(grants.c.role.label("granted")).outerjoin_from(tokens, grants, here)
     with database.read() as sql:
         reaching = query.where((tokens.c.project_id == project.id) | grants.c.role.is_not(None))
         rows, following = page(sql, reaching, tokens.c.id, cursor, limit)

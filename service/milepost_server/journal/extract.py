@@ -54,7 +54,7 @@ def checkpoints(store: Store, address: Address | None) -> tuple[list[Journaled],
         return (accounts[subject].fields if subject in accounts else None) or {}
 
     for subject, account in accounts.items():
-        if not (subject.version and (entry := account.fields)):
+        if not (subject.run and subject.version and (entry := account.fields)):
             continue
         run = fields_of(subject._replace(version=0))
         # These are the names that recovery gives to what has lost its own journal entry.
@@ -78,6 +78,23 @@ def checkpoints(store: Store, address: Address | None) -> tuple[list[Journaled],
     damaged = [account.revisions[0][1] for account in accounts.values() if account.damaged]
     own = (each for each in found if address is None or each.run == str(address))
     return sorted(own, key=lambda each: (each.run, each.version)), damaged
+
+
+def alias_target(store: Store, project: str, alias: str) -> str:
+    """The checkpoint that the alias names after the last of its moves in the audit log."""
+    accounts, target = survey(store, run=""), None
+    for subject, account in sorted(accounts.items()):
+        owner = accounts.get(Subject(subject.project))
+        if subject.is_event and owner and (owner.fields or {}).get("name") == project:
+            if not (event := account.fields):
+                raise IntegrityError(
+                    f"the audit log of {project} is damaged, so name the run and the version"
+                )
+            if event["action"].startswith("alias.") and event["subject"] == alias:
+                target = event["details"]["checkpoint"]
+    if target is None:
+        raise CheckpointNotFound(f"the store has no alias {project}@{alias}")
+    return str(target)
 
 
 def pick(own: list[Journaled], address: Address, selector: Selector) -> Journaled:

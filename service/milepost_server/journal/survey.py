@@ -22,7 +22,7 @@ def survey(store: Store, run: str | None = None) -> dict[Subject, Account]:
     others = {
         subject[:2]
         for subject, account in accounts.items()
-        if run and subject.run and account.fields and account.fields["name"] != run
+        if run is not None and subject.run and account.fields and account.fields["name"] != run
     }
     accounts = {
         each: account for each, account in accounts.items() if not (each.version and each[:2] in others)

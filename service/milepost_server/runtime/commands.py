@@ -11,7 +11,7 @@ from typing import Any
 from milepost_core.files.globs import FileFilter
 from milepost_core.protocol.catalog import Selector
 from milepost_core.protocol.errors import InvalidRequest
-from milepost_core.protocol.references import parse_checkpoint
+from milepost_core.protocol.references import parse_alias, parse_checkpoint
 from milepost_server.auth.admin import admin_token
 from milepost_server.jobs import background, collect, copying
 from milepost_server.jobs import scrub as scrubbing
@@ -70,9 +70,11 @@ def extract(
     checkpoint: str | None, folder: Path, only: FileFilter, overwrite: bool
 ) -> tuple[list[Journaled], list[str]]:
     """The checkpoint that it wrote, or without one all that there are; and the damaged journal entries."""
-    address, selector = parse_checkpoint(checkpoint) if checkpoint else (None, Selector())
     # It signs no URL, and so needs no key.
     store = open_store(Settings.from_environment(), OwnUrls(""), read_only=True)
+    if checkpoint and (alias := parse_alias(checkpoint)):
+        checkpoint = extraction.alias_target(store, *alias)
+    address, selector = parse_checkpoint(checkpoint) if checkpoint else (None, Selector())
     found, damaged = extraction.checkpoints(store, address)
     if address:
         found = [extraction.pick(found, address, selector)]

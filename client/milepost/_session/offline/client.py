@@ -57,10 +57,18 @@ class OfflineClient(OfflineTransfers):
             is_new_base = (
                 self._is_blank() and seen != ledger.base and (seen and seen.run_id) != ledger.header.id
             )
-            return Event(self.job.id, opening=Opening(seen)) if is_new_base or not ledger.events else None
+            return (
+                Event(self.job.id, opening=Opening(seen, wanted.provenance))
+                if is_new_base or not ledger.events
+                else None
+            )
 
         ledger.add(opening)
-        self.change(RunChange(wanted.config, wanted.retention))
+        notes, labels = (
+            None if ledger.notes else wanted.notes,
+            sorted({*(wanted.labels or ())} - ledger.labels),
+        )
+        self.change(RunChange(wanted.config, wanted.retention, notes=notes, add_labels=labels or None))
         if elsewhere := self._checkpoints_elsewhere():
             _log.warning("milepost: %s, which this offline job cannot go on from", elsewhere)
         return self.info()
@@ -73,6 +81,9 @@ class OfflineClient(OfflineTransfers):
             *(ledger.attempt, dict(ledger.config), ledger.retention, header.parent),
             created_at=0.0,
             heartbeat_at=0.0,
+            labels=sorted(ledger.labels),
+            notes=ledger.notes,
+            provenance=ledger.provenance,
         )
 
     def change(self, wanted: RunChange) -> None:
@@ -82,6 +93,7 @@ class OfflineClient(OfflineTransfers):
         def changed() -> Event | None:
             config = wire.parse(wire.Document, ledger.config | (wanted.config or {}), "the run's config")
             is_news = config != ledger.config or wanted.retention not in (None, ledger.retention)
+            is_news |= bool(wanted.add_labels or wanted.remove_labels) or wanted.notes is not None
             ends = wanted.attempt is None or (self.job.trains and wanted.attempt == ledger.attempt)
             return Event(self.job.id, change=wanted) if (ends if wanted.state else is_news) else None
 

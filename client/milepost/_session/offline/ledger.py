@@ -25,6 +25,7 @@ from milepost_core.protocol.catalog import (
     VISITOR,
     Cut,
     Entry,
+    Provenance,
     Retention,
     RunChange,
 )
@@ -63,6 +64,7 @@ class Opening:
     """`base` is what this machine knew of the run's earlier checkpoints."""
 
     base: Sighting | None
+    provenance: Provenance | None = None
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,9 @@ class Ledger:
         self.events: list[Event] = []
         self.base: Sighting | None = None
         self.config: dict[str, object] = {}
+        self.labels: set[str] = set()
+        self.notes = ""
+        self.provenance: Provenance | None = None
         self.retention, self.holder, self.attempt = Retention(), self.header.creator, 1
         self.ending: RunChange | None = None
         self.starts: dict[int, Start] = {}
@@ -200,10 +205,12 @@ class Ledger:
     def _apply(self, event: Event) -> None:
         self.events.append(event)
         if event.opening:
-            self.base = event.opening.base
+            self.base, self.provenance = event.opening.base, self.provenance or event.opening.provenance
         if change := event.change:
             self.config |= change.config or {}
             self.retention = change.retention or self.retention
+            self.labels = self.labels.union(change.add_labels or ()).difference(change.remove_labels or ())
+            self.notes = self.notes if change.notes is None else change.notes
             self.ending = change if change.state else self.ending
         if start := event.start:
             self.starts[start.number], self.attempt, self.holder = start, start.number, event.job

@@ -37,7 +37,6 @@ from milepost_core.protocol.catalog import (
     Labels,
     NewAttempt,
     Position,
-    RunChange,
     RunSettings,
     Selector,
 )
@@ -85,7 +84,7 @@ class Replay:
             raise Conflict(
                 f"the run {address} that this spool was sent to is not at {self._client.url}", MOVED_ON
             )
-        self._run = self._client.open(RunSettings(parent=ledger.header.parent))
+        self._run = self._client.open(RunSettings(parent=ledger.header.parent, provenance=ledger.provenance))
         self._job.run_id, self._saver = self._run.id, Saver(self._cache, self._run.parent)
         if self._sent.run_id != self._run.id:
             earlier = [*self._sent.versions, *self._sent.freed]
@@ -150,7 +149,7 @@ class Replay:
         if event.start and event.start.number not in self._attempts:
             self._start(event.start)
         if (change := event.change) and not change.state:
-            self._client.change(RunChange(change.config, change.retention))
+            self._client.change(change)
         for edit in event.edits:
             # A tag or a fork that was made at the service keeps the entry, or retention came first.
             with contextlib.suppress(CheckpointNotFound, Conflict):

@@ -22,7 +22,7 @@ from milepost.integrations.lightning.urls import SCHEME, is_url
 from milepost_core.protocol.catalog import Entry
 
 # Without a file's name after it.
-_URL = re.compile(f"{SCHEME}([^/]+/[^/@]+(?:@[^/]+)?)")
+_URL = re.compile(f"{SCHEME}([^/@]+(?:/[^/@]+(?:@[^/]+)?|@[^/]+))")
 _GLOBAL = re.compile(r"([\w.]+):[A-Za-z_][\w.]*")
 
 

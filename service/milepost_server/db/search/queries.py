@@ -7,6 +7,7 @@ project. The databases' planners have no statistics that could tell which index 
 import dataclasses
 import difflib
 import itertools
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ _runs, _terms, _summaries = tables.runs.c, tables.terms.c, tables.summaries.c
 # Fewer matches than this are quicker to sort than to come across in another index.
 _FEW = 500
 _NAMES_COMPARED = 2000
+_VALUE_CURSOR = re.compile(r"_after:(\d{1,18}):(-?(?:inf|\d+(?:\.\d+)?(?:e[-+]\d+)?))", re.ASCII)
 _BULKY = list(_runs["config", "reason", "notes", "provenance"])
 _BY_INDEX = "; ".join(
     f"SET LOCAL {name} = off" for name in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")
@@ -205,21 +207,15 @@ class _Search:
         return self._sql.execute(query.order_by(name.desc() if descending else name).limit(limit)).all()
 
     def by_metric(self, order: RunOrder, cursor: str | None, limit: int) -> list[tuple[int, str]]:
-        """Ids, each with the cursor that follows it: `ID:VALUE`, or among those without a value `0:NAME`."""
+        """Ids, each with the cursor that follows it. For a run without a value, that is its name."""
         column, metric, found = _summaries[order.by or "last"], str(order.sort), []
-        after, _, rest = (cursor or "").partition(":")
-        if after != "0":
-            try:
-                place = (float(rest), int(after) % 2**63) if cursor else None
-            except ValueError:
-                raise InvalidRequest("the cursor is not one of a list that is sorted in this way") from None
-            rows = self.by_value(metric, column, order.is_descending, place, limit)
-            found, rest = [(run_id, f"{run_id}:{value!r}") for run_id, value in rows], ""
+        if (among_values := _VALUE_CURSOR.fullmatch(cursor or "")) or not cursor:
+            after = (float(among_values[2]), int(among_values[1])) if among_values else None
+            rows = self.by_value(metric, column, order.is_descending, after, limit)
+            found, cursor = [(run_id, f"_after:{run_id}:{value!r}") for run_id, value in rows], None
         if len(found) < limit:
             lacking = sa.select(column).where(_summaries.metric == metric)
-            found += [
-                (row[0], f"0:{row[1]}") for row in self.by_name(rest, False, limit - len(found), lacking)
-            ]
+            found += [(row[0], row[1]) for row in self.by_name(cursor, False, limit - len(found), lacking)]
         return found
 
     def by_value(
