@@ -10,6 +10,7 @@ services:
       MILEPOST_ADMIN_TOKEN: ${MILEPOST_ADMIN_TOKEN:?set it in .env}
       MILEPOST_DATABASE_URL: postgresql://milepost@postgres:5432/milepost
       PGPASSWORD: ${POSTGRES_PASSWORD:?set it in .env}
+      MILEPOST_WEBHOOK_HOSTS: ${MILEPOST_WEBHOOK_HOSTS:-}
       MILEPOST_STORAGE_URL: s3://milepost
       MILEPOST_S3_ENDPOINT: http://seaweedfs:8333
       # Clients send their bytes here, so it must be a name that they can reach.

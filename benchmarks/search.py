@@ -18,7 +18,7 @@ from tests.rig.service import Service
 from tests.rig.sweep import populate
 
 SIZES, ROUNDS = (100, 10_000), 41
-# Pages are of 10 runs, so that both projects can fill them.
+# A filtered page has 10 runs, so that both projects can fill it.
 QUERIES = [
     "runs?limit=100",
     "runs?limit=100&sort=acc&by=max",

@@ -30,6 +30,7 @@ SLOW = (
     "tests/storage/test_state_machine.py",
     "tests/telemetry/test_long_runs.py",
     "tests/test_main_job.py",
+    "tests/test_manual.py",
 )
 # These go first, so that the workers end together.
 LONGEST = ("tests/storage/test_state_machine.py", "tests/dashboard/", "tests/integrations/")

@@ -13,7 +13,7 @@ from tests.rig.process import ROOT
 from tests.rig.waiting import eventually
 
 
-@pytest.mark.parametrize("page", ["serving.md", "moving.md", "filesystem.md"])
+@pytest.mark.parametrize("page", ["serving.md", "moving.md", "filesystem.md", "teams.md"])
 def test_the_examples_of_a_page_run(page, new_service, tmp_path):
     service, text = new_service(), (ROOT / "docs" / page).read_text()
     python, shell = (

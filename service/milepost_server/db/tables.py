@@ -144,7 +144,7 @@ runs = _table(
     sa.Column("lost_at", sa.Double),
     sa.UniqueConstraint("project_id", "name"),
     sa.Index(None, "state", "project_id", "name"),
-    sa.Index(None, "diverged_step", "project_id", "name"),
+    sa.Index(None, "project_id", "diverged_step"),
 )
 
 attempts = sa.Table(
@@ -241,7 +241,7 @@ summaries = sa.Table(
     _owner("run_id", "runs", primary_key=True),
     _required("metric", sa.Text, primary_key=True),
     _required("project_id", _ID),
-    sa.Column("stale", sa.BigInteger),
+    sa.Column("stale", sa.BigInteger, index=True),
     sa.Column("has_values", sa.Boolean),
     *(sa.Column(name, sa.Double) for name in _SUMMARIZED),
     *(sa.Index(None, "project_id", "metric", name, "run_id") for name in ("stale", *_SUMMARIZED)),

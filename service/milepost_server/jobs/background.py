@@ -8,6 +8,7 @@ from collections.abc import Callable
 from milepost_core.protocol.errors import ServiceUnavailable
 from milepost_server import metrics
 from milepost_server.db.catalog import alerts
+from milepost_server.db.search import summaries, terms
 from milepost_server.jobs.collect import collect
 from milepost_server.jobs.webhooks import dispatch
 from milepost_server.journal import telemetry
@@ -23,6 +24,7 @@ def start(service: Service) -> None:
     _every(settings.gc_interval_secs, "collection", _collect, service)
     _every(settings.telemetry_copy_secs, "copying telemetry", telemetry.copy, service)
     _every(min(_WATCH_SECS, settings.lease_secs), "watching runs", _watch, service)
+    _every(_WATCH_SECS, "indexing runs", _index, service)
     # With no hosts, it only finds that it may not call those of an earlier setting.
     _every(_DISPATCH_SECS if settings.webhook_hosts else 60, "sending to webhooks", dispatch, service)
     _every(60, "keeping disk in reserve", _replenish, service)
@@ -70,6 +72,12 @@ def _watch(service: Service) -> None:
     service.pairing.require()
     alerts.find_lost(service.database, service.settings.lease_secs)
     alerts.judge(service.database)
+
+
+def _index(service: Service) -> None:
+    service.pairing.require()
+    terms.catch_up(service.database)
+    summaries.catch_up_ended(service.database)
 
 
 def _replenish(service: Service) -> None:

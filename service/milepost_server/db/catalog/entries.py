@@ -41,7 +41,7 @@ def _pick(sql: sa.Connection, run: RunKey, selector: Selector) -> tuple[Any, dic
     first: Callable[[sa.Select[Any]], tuple[Any, dict[str, float]] | None] = functools.partial(_newest, sql)
     if selector.best:
         metric, mode = _ranking(sql, run, selector)
-        values = scores.saved(sql, run, metric) | scores.logged(sql, run, metric)
+        values = scores.saved(sql, run, metric) | scores.logged(sql, [run.id], metric)
         first = functools.partial(_best, sql, metric, values, mode)
         sought += [f"a value for {metric}"]
     if found := first(query.where(*_in_history(selector))):

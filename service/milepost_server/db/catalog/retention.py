@@ -32,7 +32,7 @@ def prune(database: Database, run: RunKey, wanted: Prune, is_asked: bool = False
             before = runs.row(sql, run)
             rules = wanted.retention or runs.retention_of(before)
             metric = rules.metric if wanted.retention and rules.keep_best else None
-            if metric and not (scores.saved(sql, run, metric) or scores.logged(sql, run, metric)):
+            if metric and not (scores.saved(sql, run, metric) or scores.logged(sql, [run.id], metric)):
                 raise InvalidRequest(scores.explain_absence(sql, run, metric))
             # A divergence takes some steps to confirm, and the last healthy checkpoint must outlast them.
             diverged_step = None if rules.keeps_everything() else health.diverged_at(sql, run, suspected=True)
@@ -175,7 +175,7 @@ def _scores(
     """
     if not (rules.keep_best and rules.metric):
         return {}, set()
-    logged = scores.logged(sql, run, rules.metric, keep=is_locked)
+    logged = scores.logged(sql, [run.id], rules.metric, keep=is_locked)
     values = scores.saved(sql, run, rules.metric) | logged
     newest = next((row.id for row in reversed(rows) if row.id in values and not row.superseded_at), None)
     last_logged = series.last_step(sql, run, rules.metric) if newest in logged else None

@@ -1,7 +1,8 @@
 """The value of a metric for each entry: its own, saved or added later, or else the one logged at its step."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -54,25 +55,26 @@ def saved(sql: sa.Connection, run: RunKey, metric: str) -> dict[int, float]:
     return {row.entry_id: row.value for row in sql.execute(query)}
 
 
-def logged(sql: sa.Connection, run: RunKey, metric: str, keep: bool = False) -> dict[int, float]:
-    """By entry id, for the entries that were saved without the metric. NaN is left out.
+def logged(sql: sa.Connection, run_ids: Sequence[int], metric: str, keep: bool = False) -> dict[int, float]:
+    """By entry id, for the entries of these runs that were saved without the metric. NaN is left out.
 
-    `keep` stores the values with the entries. The bucket's copy of the telemetry lags, and without them the
-    best checkpoint could look unscored after a recovery. That needs the project's lock.
+    `keep` stores the values with the entries of one run. The bucket's copy of the telemetry lags, and without
+    them the best checkpoint could look unscored after a recovery. That needs the project's lock.
     """
-    columns = ("id", "step", "name", "superseded_at", "metrics", "logged_metrics")
-    query = (
-        sa.select(*entries.c[columns]).filter_by(run_id=run.id).where(_unranked(metric), entries.c.step >= 0)
-    )
+    columns = entries.c["id", "run_id", "step", "name", "superseded_at", "metrics", "logged_metrics"]
+    query = sa.select(*columns).where(entries.c.run_id.in_(run_ids), _unranked(metric), entries.c.step >= 0)
     rows = [row for row in sql.execute(query.order_by(entries.c.version)) if metric not in row.metrics]
-    history = [row for row in rows if row.superseded_at is None]
-    at_step = series.values_at(sql, run, metric, [row.step for row in history])
-    newest = {(row.step, row.name): row.id for row in history}
+    history, steps = [row for row in rows if row.superseded_at is None], defaultdict(list)
+    for row in history:
+        steps[row.run_id].append(row.step)
+    at_steps = series.values_at(sql, metric, steps)
+    newest = {(row.run_id, row.step, row.name): row.id for row in history}
     values = {row.id: float(row.logged_metrics[metric]) for row in rows if metric in row.logged_metrics}
     changed = []
     for row in history:
+        at_step = at_steps.get(row.run_id, {})
         # A job launched again without resuming overwrites the log, with values that are not this entry's.
-        if row.step in at_step and (row.id not in values or newest[row.step, row.name] == row.id):
+        if row.step in at_step and (row.id not in values or newest[row.run_id, row.step, row.name] == row.id):
             values[row.id] = at_step[row.step]
             if row.logged_metrics.get(metric) != wire.number(values[row.id]):
                 changed.append(
@@ -80,7 +82,7 @@ def logged(sql: sa.Connection, run: RunKey, metric: str, keep: bool = False) -> 
                 )
     for batch in batches(changed if keep else []):
         sql.execute(sa.update(entries).where(entries.c.id == sa.bindparam("entry")), batch)
-        notes.note_entries(sql, run.id, [each["entry"] for each in batch])
+        notes.note_entries(sql, run_ids[0], [each["entry"] for each in batch])
     return {entry_id: value for entry_id, value in values.items() if not math.isnan(value)}
 
 

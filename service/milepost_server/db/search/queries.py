@@ -158,7 +158,7 @@ def _catch_up(
                 raise InvalidRequest(
                     f"no run of {project.name} has the metric {metric}{hint}", "unknown_metric"
                 )
-        summaries.catch_up(database, project, metric)
+        summaries.catch_up(database, project.id, metric)
 
 
 def _hint(sql: sa.Connection, project: ProjectKey, metric: str) -> str:
@@ -200,6 +200,8 @@ class _Search:
         """Ids and names. `lacking` selects a summary's value that they must not have."""
         run_id, name = self._first.members.selected_columns
         query = self._matching()
+        if not self._first.is_ordered:
+            name = name + ""  # or the planner would walk all runs by name to save itself a sort
         if after:
             query = query.where(name < after if descending else name > after)
         if lacking is not None:

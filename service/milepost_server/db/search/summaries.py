@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import sqlalchemy as sa
 
 from milepost_core.analysis import points
@@ -18,19 +17,14 @@ from milepost_core.protocol.catalog import MetricSummary
 from milepost_server.db import tables
 from milepost_server.db.catalog import scores
 from milepost_server.db.catalog.projects import ProjectKey
-from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database
 from milepost_server.db.paging import batches
 from milepost_server.db.tables import summaries
 from milepost_server.db.telemetry import series
 
-_RUNS_AT_A_TIME = 100
+_RUNS_AT_A_TIME, _A_ROUND = 100, 1000
 _entries, _scores = tables.entries.c, tables.scores.c
-_STALE = (
-    sa.select(summaries.c.run_id, summaries.c.stale, tables.runs.c.name)
-    .join(tables.runs)
-    .where(summaries.c.stale > 0)
-)
+_STALE = sa.select(*summaries.c["run_id", "stale"]).where(summaries.c.stale > 0)
 # Not one that another process has brought up to date meanwhile, perhaps from later data.
 _STORE = (
     sa.update(summaries)
@@ -40,15 +34,30 @@ _STORE = (
 )
 
 
-def catch_up(
-    database: Database, project: ProjectKey, metric: str, run_ids: Sequence[int] | None = None
-) -> None:
-    query = _STALE.where(summaries.c.project_id == project.id, summaries.c.metric == metric)
+def catch_up(database: Database, project_id: int, metric: str) -> None:
     with database.glance() as sql:
-        stale = sorted(row for row in sql.execute(query).all() if run_ids is None or row.run_id in run_ids)
-    for batch in batches(stale, _RUNS_AT_A_TIME):
+        stale = sql.execute(_STALE.filter_by(project_id=project_id, metric=metric)).all()
+    _refresh(database, metric, stale)
+
+
+def catch_up_ended(database: Database) -> None:
+    """Some of those of runs that have ended, so that the first query about a metric has little left to do."""
+    state = sa.select(tables.runs.c.state).filter_by(id=summaries.c.run_id).scalar_subquery()
+    of_metrics = defaultdict(list)
+    with database.glance() as sql:
+        for row in sql.execute(
+            _STALE.add_columns(summaries.c.metric).where(state != "running").limit(_A_ROUND)
+        ):
+            of_metrics[row.metric].append(row)
+    for metric, stale in of_metrics.items():
+        _refresh(database, metric, stale)
+
+
+def _refresh(database: Database, metric: str, stale: Sequence[Any]) -> None:
+    """In order of run, so that two of these cannot wait for each other's rows."""
+    for batch in batches(sorted((row.run_id, row.stale) for row in stale), _RUNS_AT_A_TIME):
         with database.read() as sql:
-            rows = list(_measure(sql, project, metric, batch))
+            rows = list(_measure(sql, metric, dict(batch)))
         with database.write() as sql:
             sql.execute(_STORE, rows)
 
@@ -72,10 +81,8 @@ def names(sql: sa.Connection, project: ProjectKey) -> Iterator[str]:
         yield name
 
 
-def _measure(
-    sql: sa.Connection, project: ProjectKey, metric: str, stale: Sequence[Any]
-) -> Iterator[dict[str, Any]]:
-    ids = [row.run_id for row in stale]
+def _measure(sql: sa.Connection, metric: str, stamps: dict[int, int]) -> Iterator[dict[str, Any]]:
+    ids = list(stamps)
     # Each value as its step, the rank of its source where steps are equal, and itself.
     values: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
     logged = series.extremes(sql, ids, metric)
@@ -87,29 +94,25 @@ def _measure(
             steps, numbers = points.column(found, index)
             values[run_id] += zip(steps.tolist(), [rank] * len(steps), numbers.tolist(), strict=True)
     saved: dict[int, list[float]] = defaultdict(list)
-    unscored: dict[int, list[int]] = defaultdict(list)
+    at_steps = scores.logged(sql, list(logged), metric)
     own = (_scores.entry_id == _entries.id) & (_scores.metric == metric)
     history = sa.select(*_entries["run_id", "id", "version", "position"], _scores.value).outerjoin(
         tables.scores, own
     )
     for row in sql.execute(history.where(_entries.run_id.in_(ids), _entries.superseded_at.is_(None))):
-        if row.value is None:
-            unscored[row.run_id].append(row.id)
-        else:
-            saved[row.run_id].append(row.value)
+        if row.value is not None:
             values[row.run_id].append((row.position or 0, len(sources) + row.version, row.value))
-    for run_id, stamp, name in stale:
-        if run_id in unscored and run_id in logged and name is not None:
-            at_steps = scores.logged(sql, RunKey(run_id, name, project), metric)
-            saved[run_id] += [at_steps[each] for each in unscored[run_id] if each in at_steps]
+        if (score := at_steps.get(row.id, row.value)) is not None:
+            saved[row.run_id].append(score)
+    for run_id, stamp in stamps.items():
         every = [value for _, _, value in sorted(values[run_id])]
-        numbers_only = [value for value in every if not np.isnan(value)]
+        numbers_only = [value for value in every if not math.isnan(value)]
         yield {
             "owner": run_id,
             "own_metric": metric,
             "seen": stamp,
             "has_values": bool(every),
-            "last": every[-1] if every and not np.isnan(every[-1]) else None,
+            "last": every[-1] if every and not math.isnan(every[-1]) else None,
             "min": min(numbers_only, default=None),
             "max": max(numbers_only, default=None),
             "saved_min": min(saved[run_id], default=None),

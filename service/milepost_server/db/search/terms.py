@@ -45,10 +45,12 @@ def catch_up(database: Database, project_id: int | None = None) -> None:
 
 def _index(sql: sa.Connection, ids: list[int]) -> None:
     columns = runs.c["id", "project_id", "name", "config", "labels", "parent"]
-    locked = sa.select(*columns).where(runs.c.id.in_(ids)).order_by(runs.c.id).with_for_update(key_share=True)
+    flagged = sa.select(*columns).where(runs.c.id.in_(ids), runs.c.unindexed > 0).order_by(runs.c.id)
+    found = sql.execute(flagged.with_for_update(key_share=True)).all()
+    ids = [run.id for run in found]  # another process may have done some meanwhile
     rows = [
         {"run_id": run.id, "project_id": run.project_id, "name": run.name, "term": term}
-        for run in sql.execute(locked).all()
+        for run in found
         if run.name is not None
         for term in _terms_of(run)
     ]

@@ -3,6 +3,7 @@
 A chart of a long run reads only the extremes, and a step logged twice is stored once.
 """
 
+import itertools
 import secrets
 import time
 from collections import defaultdict
@@ -244,26 +245,30 @@ def extremes(sql: sa.Connection, run_ids: Sequence[int], name: str) -> dict[int,
     return {run_id: _join(name, _EVERYTHING, rows) for run_id, rows in of_runs.items()}
 
 
-def values_at(sql: sa.Connection, run: RunKey, name: str, steps: Sequence[int]) -> dict[int, float]:
-    """A metric's values in the history at these steps, which are entries' steps. It reads no other block."""
-    if not steps:
-        return {}
-    starts = sa.select(_start_of_block(name, entries.c.step)).where(
-        entries.c.run_id == run.id, attempts.c.run_id == run.id, attempts.c.last_step >= 0
+def values_at(
+    sql: sa.Connection, name: str, steps: Mapping[int, Sequence[int]]
+) -> dict[int, dict[int, float]]:
+    """A metric's values in each run's history at these steps, which are entries'. It reads no other block."""
+    start = _start_of_block(name, entries.c.step).label("first_step")
+    covering = (
+        sa.select(*attempts.c["run_id", "number", "last_step"], start)
+        .join_from(attempts, entries, entries.c.run_id == attempts.c.run_id)
+        .where(attempts.c.run_id.in_(steps), attempts.c.last_step >= 0)
+        .distinct()
+        .subquery()
     )
-    covering = {start for start in sql.scalars(starts) if start is not None}
-    rows = [
-        row
-        for batch in batches(sorted(covering))
-        for row in sql.execute(
-            _select(run, name, _EVERYTHING, blocks.c.points, blocks.c.attempt).where(
-                blocks.c.first_step.in_(batch)
-            )
-        )
-    ]
-    points = _join(name, _EVERYTHING, sorted(rows, key=lambda row: row.attempt))
-    points = points[np.isin(points["step"], steps)]
-    return dict(zip(points["step"].tolist(), points["values"][:, 0].tolist(), strict=True))
+    own = blocks.c.run_id == covering.c.run_id, blocks.c.attempt == covering.c.number, blocks.c.series == name
+    data = (
+        sa.select(blocks.c.points).where(*own, blocks.c.first_step == covering.c.first_step).scalar_subquery()
+    )
+    query = sa.select(covering.c.last_step, data, covering.c.run_id).where(covering.c.first_step.is_not(None))
+    rows = sql.execute(query.order_by(*covering.c["run_id", "number", "first_step"])) if steps else ()
+    found = {}
+    for run_id, own_rows in itertools.groupby(rows, lambda row: row.run_id):
+        points = _join(name, _EVERYTHING, list(own_rows))
+        points = points[np.isin(points["step"], steps[run_id])]
+        found[run_id] = dict(zip(points["step"].tolist(), points["values"][:, 0].tolist(), strict=True))
+    return found
 
 
 def move_later_attempts(sql: sa.Connection, run: RunKey, attempt: int) -> None:
