@@ -111,7 +111,7 @@ def diff(
     everything: _All = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what became of each tensor. The second may be just @REF, for the same run."""
+    """Show what became of each tensor and plain value. The second may be just @REF, for the same run."""
     _, old = resolve(before)
     _, new = resolve(old.run + after if after.startswith("@") else after)
     with ExperimentRun(old.run, mode="read") as run:
@@ -127,11 +127,16 @@ def diff(
     for fate, names in list(fates.items())[:-1]:
         for name in names:
             moved = result.distances.get(name)
-            rows.append((name, fate, moved and f"{moved.l2:.4g}", moved and f"{moved.max_abs:.4g}"))
+            told = f"{fate}, {' to '.join(result.dtypes[name])}" if name in result.dtypes else fate
+            rows.append((name, told, moved and f"{moved.l2:.4g}", moved and f"{moved.max_abs:.4g}"))
+    limit = None if everything else _ROWS_SHOWN
     if rows:
         columns = 4 if distances else 2
         headings = ("TENSOR", "FATE", "L2", "LARGEST")[:columns]
-        print_table(headings, [row[:columns] for row in rows], None if everything else _ROWS_SHOWN)
+        print_table(headings, [row[:columns] for row in rows], limit)
+    if result.values:
+        print()
+        print_table(("VALUE", "BEFORE", "AFTER"), [(n, *pair) for n, pair in result.values.items()], limit)
 
 
 def du(place: Place = None, as_json: AsJson = False) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from milepost_core.engine import value_diff
 from milepost_core.engine.tensors import Write
 from milepost_core.format import dtypes
 from milepost_core.format.boxes import Box, spanning
@@ -42,6 +43,10 @@ class Diff:
     files: list[str] = field(default_factory=list)
     # On request, for each changed tensor that holds numbers.
     distances: dict[str, Distance] = field(default_factory=dict)
+    # The dtype before and after, of each changed or reshaped tensor that has a new one.
+    dtypes: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # Each plain value that differs, as text before and after; None where that checkpoint lacks it.
+    values: dict[str, value_diff.Change] = field(default_factory=dict)
 
 
 def compare(before: Side, after: Side, distances: bool) -> Diff:
@@ -61,10 +66,13 @@ def compare(before: Side, after: Side, distances: bool) -> Diff:
         files=[name for name in old_files | new_files if old_files.get(name) != new_files.get(name)],
         added=[name for name in new if name not in old],
         removed=[name for name in old if name not in new],
+        values=value_diff.compare(before[0], after[0]),
     )
     pairs = {}
     for name in filter(old.__contains__, new):
         a, b = before[0].tensors[old[name]], after[0].tensors[new[name]]
+        if a.dtype != b.dtype:
+            diff.dtypes[name] = (a.dtype, b.dtype)
         if a.shape != b.shape:
             diff.reshaped.append(name)
         elif (a.dtype, a.fingerprint) == (b.dtype, b.fingerprint):
