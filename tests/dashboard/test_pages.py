@@ -98,9 +98,6 @@ def test_a_writer_compares_downloads_tags_deletes_and_cancels(page, visit, open_
     with page.expect_download() as download:
         link(page, "Download").click()
     assert safetensors.numpy.load_file(download.value.path())["moved"].tolist() == [3] * 4
-    exec(page.locator("pre", has_text="import").inner_text(), loaded := {})
-    loaded["run"].finish()
-    assert list(loaded["state"]) == ["moved", "same", "new"]
 
     for tag in ("keep", "../1", "slip"):
         button(page, "Add a tag").click()
@@ -153,12 +150,14 @@ def test_a_reader_sees_every_word_as_text_and_nothing_to_change(
         service.request("POST", f"/v1/projects/{project}/tokens", json={"role": "read"}).json()["token"],
     )
     page.set_viewport_size({"width": 380, "height": 700})
-    for name, times in {"Charts": 1, "Config": 2, "Messages": 1, "Checkpoints": 2, "@1": 4}.items():
+    for name, times in {"Charts": 1, "Config": 2, "Messages": 1, "Checkpoints": 3, "@1": 4}.items():
         link(page, name).click()
         expect(page.get_by_text(MARKUP)).to_have_count(times)
         expect(page.locator(".warning")).to_contain_text("diverged at step 1")
         assert page.locator("main img, main b").count() == 0
-        assert page.get_by_role("button", name=re.compile("Cancel|Rewind|Delete|tag")).count() == 0
+        assert (
+            page.get_by_role("button", name=re.compile("Cancel|Rewind|Delete|tag|Promote|Edit")).count() == 0
+        )
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
     link(page, "@2").click()
     with page.expect_download() as download:

@@ -14,6 +14,7 @@ from milepost_server.api import (
     assets,
     blobs,
     checkpoints,
+    consequences,
     dashboard,
     digests,
     downloads,
@@ -62,7 +63,7 @@ def create_app(service: Service, admin_token: str) -> FastAPI:
         app.include_router(module.router)
     for module in (following, links, search, aliases, webhooks):
         app.include_router(module.router)
-    for module in (assets, sign_in, dashboard, recoded):
+    for module in (assets, sign_in, dashboard, consequences, recoded):
         app.include_router(module.router, include_in_schema=False)
     app.include_router(links.signed, include_in_schema=False)
     if isinstance(service.store, FolderStore):

@@ -40,12 +40,13 @@ def compare(service: Service, run: RunKey, before: int, after: int, distances: b
             **_tensor(name, news.get(name) or olds[name]),
             "fate": fate,
             "shape_before": olds[name].shape if fate == "reshaped" and name in olds else None,
+            "dtype_before": found.dtypes[name][0] if name in found.dtypes else None,
             **wire.plain(found.distances.get(name, {})),
         }
         for fate in _FATES
         for name in getattr(found, fate)
     ]
-    return {"tensors": tensors, "files": found.files}
+    return {"tensors": tensors, "files": found.files, "values": found.values}
 
 
 def _tensor(name: str, tensor: StoredTensor) -> dict[str, Any]:

@@ -184,15 +184,20 @@ def add_tags(sql: sa.Connection, run: RunKey, entry_id: int, names: Collection[s
         )
 
 
+def take_tag_off(sql: sa.Connection, run: RunKey, name: str, **which: int) -> Sequence[int]:
+    """Returns the ids of the entries that had it."""
+    taken = sa.delete(tags).filter_by(run_id=run.id, tag=name, **which).returning(tags.c.entry_id)
+    ids = sql.scalars(taken).all()
+    runs.update(sql, run, retention_due_at=time.time())
+    return ids
+
+
 def tag(database: Database, run: RunKey, version: int, name: str, move: bool) -> Entry:
     with database.shared(run.project.id, run.name) as sql:
         found = find(sql, run, Selector(version=version))
         changed = {found.id}
         if move:
-            changed.update(
-                sql.scalars(sa.delete(tags).filter_by(run_id=run.id, tag=name).returning(tags.c.entry_id))
-            )
-            runs.update(sql, run, retention_due_at=time.time())
+            changed.update(take_tag_off(sql, run, name))
         add_tags(sql, run, found.id, [name])
         (entry,) = describe(sql, run, [found])
         if len(entry.tags) > MAX_TAGS:
@@ -204,27 +209,26 @@ def tag(database: Database, run: RunKey, version: int, name: str, move: bool) ->
 def untag(database: Database, run: RunKey, version: int, name: str) -> Entry:
     with database.shared(run.project.id, run.name) as sql:
         found = find(sql, run, Selector(version=version))
-        sql.execute(sa.delete(tags).filter_by(entry_id=found.id, tag=name))
-        runs.update(sql, run, retention_due_at=time.time())
+        take_tag_off(sql, run, name, entry_id=found.id)
         notes.note_entries(sql, run.id, [found.id])
         return describe(sql, run, [found])[0]
 
 
 def guards(database: Database, run: RunKey, selector: Selector) -> Guards:
     with database.read() as sql:
-        return _guards(sql, run, find(sql, run, selector))
+        return guards_of(sql, run, find(sql, run, selector))
 
 
 def delete(database: Database, run: RunKey, selector: Selector, force: bool) -> None:
     with database.shared(run.project.id, run.name) as sql:
         runs.row(sql, run, lock=True)
         found = find(sql, run, selector)
-        _guards(sql, run, found).check(name := f"{run}@{found.version}", force)
+        guards_of(sql, run, found).check(name := f"{run}@{found.version}", force)
         audit.record(sql, run.project, "checkpoint.deleted", name, step=found.step, force=force)
         remove(sql, run.id, [found.id])
 
 
-def _guards(sql: sa.Connection, run: RunKey, row: Any) -> Guards:
+def guards_of(sql: sa.Connection, run: RunKey, row: Any) -> Guards:
     forks = sorted(runs.waiting_forks(sql, run).get(row.version, []))
     return Guards(describe(sql, run, [row])[0].tags, forks, runs.alias_names(sql, entries.c.id == row.id))
 

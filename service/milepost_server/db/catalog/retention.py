@@ -1,5 +1,6 @@
 """Applies retention to a run."""
 
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -113,6 +114,20 @@ def due(database: Database, project: ProjectKey) -> list[RunKey]:
         ]
 
 
+def outlook(sql: sa.Connection, run: RunKey, back_at: float) -> tuple[set[int], set[int]]:
+    """The versions that the run's rules do not keep now, and those that they will not keep once aged."""
+    rules, now = runs.retention_of(runs.row(sql, run)), time.time()
+    if rules.keeps_everything():
+        return set(), set()
+    candidates, _ = _candidates(sql, run, rules, now, back_at, is_locked=False)
+    last_healthy = health.last_healthy_version(sql, run, health.diverged_at(sql, run, suspected=True))
+    unkept, aging = (
+        {verdict.version for verdict in judge(candidates, rules, last_healthy, at)[0] if not verdict.keep}
+        for at in (now, sys.float_info.max)
+    )
+    return unkept, aging
+
+
 def _judge(
     sql: sa.Connection,
     run: RunKey,
@@ -122,6 +137,15 @@ def _judge(
     is_locked: bool,
 ) -> tuple[list[Verdict], float | None, dict[int, int]]:
     """The verdicts, when to look again, and each version's row id."""
+    now = time.time()
+    candidates, ids = _candidates(sql, run, rules, now, back_at, is_locked)
+    verdicts, due_at = judge(candidates, rules, health.last_healthy_version(sql, run, diverged_step), now)
+    return verdicts, due_at, ids
+
+
+def _candidates(
+    sql: sa.Connection, run: RunKey, rules: Retention, now: float, back_at: float, is_locked: bool
+) -> tuple[list[Candidate], dict[int, int]]:
     table, tags = tables.entries.c, tables.tags.c
     columns = (
         table.id,
@@ -135,7 +159,6 @@ def _judge(
     rows = sql.execute(sa.select(*columns).filter_by(run_id=run.id).order_by(table.version)).all()
     tagged = set(sql.scalars(sa.select(tags.entry_id).filter_by(run_id=run.id)))
     score_of, awaiting = _scores(sql, run, rules, rows, is_locked)
-    now = time.time()
     held = followers.held_until(sql, run, rows, now, back_at, is_locked)
     displaced = runs.row(sql, run).holding.get("displaced", [])
     contested = {hold["attempt"] for hold in displaced if hold["heard"]}
@@ -161,9 +184,7 @@ def _judge(
         )
         for row in rows
     ]
-    last_healthy = health.last_healthy_version(sql, run, diverged_step)
-    verdicts, due_at = judge(candidates, rules, last_healthy, now)
-    return verdicts, due_at, {row.version: row.id for row in rows}
+    return candidates, {row.version: row.id for row in rows}
 
 
 def _scores(

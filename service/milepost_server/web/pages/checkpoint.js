@@ -1,86 +1,101 @@
 // One checkpoint: what it holds, and how to get it.
 
 import { link } from "../address.js";
+import { pages } from "../api.js";
 import { fill, h } from "../dom.js";
-import { bytes, count, flatten, moment, saving } from "../format.js";
-import { attempt } from "../live.js";
+import { bytes, count, exact, flatten, moment } from "../format.js";
+import { attempt, follow } from "../live.js";
 import { facts, flags, storedAs, value, waiting } from "../parts/cells.js";
-import { deleteButton, rewindButton, tagButton, untagButton } from "../parts/changes.js";
+import { deleteButton, promoteButton, rewindButton, tagButton, untagButton } from "../parts/changes.js";
+import { downloadLink } from "../parts/download.js";
+import { aliasBadges, aliasesOf, forksOf, origin, relatives } from "../parts/lineage.js";
 import { reasons, verdicts } from "../parts/retention.js";
-import { snippet } from "../parts/snippet.js";
+import { loadSnippets } from "../parts/snippet.js";
 import { table } from "../parts/table.js";
 import { TENSOR_COLUMNS } from "../parts/tensors.js";
 
 export async function checkpointTab(view, version) {
   const route = `${view.routes.v1}/checkpoints`;
-  const [entry, earlier] = await Promise.all([
-    view.get(`${route}/${version}`, { tensor_names: false }),
-    view.get(route, { order: "newest", cursor: version, limit: 1 }),
-  ]);
-  const [download, previous] = [`${route}/${version}/download`, earlier.items[0]?.version];
-  const [kept, contents] = [h("span", waiting()), h("div")];
+  const entry = await view.get(`${route}/${version}`, { tensor_names: false });
+  const [download, reference] = [`${route}/${version}/download`, `${entry.run}@${version}`];
+  const [kept, freed] = [h("span", waiting()), h("span", waiting())];
+  const [aliases, comparison, lineage, contents] = [h("span.badges"), h("span.contents"), h("div"), h("div")];
   const tag = (name) => h("span.badge.tag", name, untagButton(view, entry, name));
-  const comparison = link([view.project, view.run, "checkpoints", previous, "diff", version]);
   fill(
     view.content,
     h(
       "div.title",
       h("h2", `Checkpoint ${version}`),
       h("span.badges", entry.tags.map(tag), flags(entry)),
+      aliases,
       h(
         "div.buttons",
-        previous && h("a.button", { href: comparison }, `Compare with ${previous}`),
+        comparison,
         tagButton(view, entry),
+        promoteButton(view, reference),
         rewindButton(view, entry),
         deleteButton(view, entry),
-        h("a.button.primary", { href: download, download: true }, "Download"),
+        downloadLink("a.button.primary", download, "Download", reference),
       ),
     ),
     h(
       "div.columns",
-      h("section.card.padded", summary(entry, kept)),
-      h("section.card.padded", loading(entry)),
+      h("section.card.padded", summary(entry, kept, freed), h("h3", "Lineage"), lineage),
+      h("section.card.padded", loadSnippets(view, version, entry.kind)),
     ),
     contents,
   );
+  follow(
+    view,
+    async () => fill(aliases, aliasBadges(view.project, (await aliasesOf(view)).get(version))),
+    view.stamp,
+  );
   attempt(view, async () => fill(kept, reasons((await verdicts(view)).get(version))));
+  attempt(view, async () =>
+    fill(freed, bytes((await view.get(`${view.routes.ui}/freed`, { version }))[version])),
+  );
+  attempt(view, async () => fill(lineage, await ancestry(view, entry)));
+  attempt(view, async () => {
+    const previous = await predecessor(view, entry);
+    const href = link([view.project, view.run, "checkpoints", previous, "diff", version]);
+    fill(comparison, previous && h("a.button", { href }, `Compare with ${previous}`));
+  });
   attempt(view, async () => {
     const { tensors, files } = await view.get(`${view.routes.ui}/checkpoints/${version}/contents`);
     fill(contents, files.length > 0 && fileTable(files, download), tensorTable(tensors));
   });
 }
 
-function summary(entry, kept) {
-  const saved =
-    entry.stored_bytes < entry.full_bytes
-      ? `, a saving of ${saving(entry.stored_bytes, entry.full_bytes)}`
-      : "";
+// The version before it of the same name and kind. What a rewind left behind does not lead to what came next.
+async function predecessor({ get, routes }, { version, name, kind, superseded }) {
+  const older = (path, query) => get(path, { ...query, cursor: query.cursor ?? version });
+  for await (const items of pages(older, `${routes.v1}/checkpoints`, { order: "newest", name, superseded })) {
+    const found = items.find((other) => other.name === name && other.kind === kind);
+    if (found) return found.version;
+  }
+}
+
+function summary(entry, kept, freed) {
   return facts([
     ["Name", entry.name],
     ["Step", count(entry.step)],
     ["Saved", `${moment(entry.timestamp_secs)}, in attempt ${entry.attempt}`],
     ["Kind", `${entry.kind}, ${storedAs(entry)}`],
-    ["Size", `${bytes(entry.full_bytes)}; it added ${bytes(entry.stored_bytes)} to the store${saved}`],
+    ["Size", `${bytes(entry.full_bytes)}; saving it added ${bytes(entry.stored_bytes)} to the store`],
+    ["Freed if deleted", freed],
     ["Kept because", kept],
-    ...Object.entries(entry.metrics).map(([name, given]) => [h("code", name), value(given)]),
+    ...Object.entries(entry.metrics).map(([name, given]) => [h("code", name), value(given, exact)]),
     ...flatten(entry.metadata).map(([name, text]) => [h("code", name), text]),
   ]);
 }
 
-function loading({ run, version, kind }) {
-  const load =
-    kind === "record"
-      ? `state = recorder.load(version=${version})`
-      : `recorder.load_files("checkpoint", version=${version})`;
-  const python = `from milepost import ExperimentRun, RemoteCheckpointRecorder
-
-run = ExperimentRun("${run}", mode="read")
-recorder = RemoteCheckpointRecorder(run)
-${load}`;
-  return [
-    snippet("Load it in Python", python),
-    snippet("Or write it to a folder", `milepost pull ${run}@${version}`),
-  ];
+async function ancestry(view, entry) {
+  const [forks, attempts] = await Promise.all([
+    forksOf(view, entry.version),
+    view.get(`${view.routes.v1}/attempts`, { cursor: entry.attempt - 1, limit: 1 }),
+  ]);
+  const { provenance } = entry.attempt === 1 ? view.state() : attempts.items[0];
+  return facts([["Saved by", entry.created_by], ...relatives(view.state(), forks), ...origin(provenance)]);
 }
 
 function tensorTable(tensors) {
@@ -99,7 +114,7 @@ function fileTable(files, download) {
     {
       key: "name",
       title: "File",
-      cell: (file) => h("a.text", { href: href(file), download: true }, file.name),
+      cell: (file) => downloadLink("a.text", href(file), file.name, file.name),
     },
     {
       key: "format",

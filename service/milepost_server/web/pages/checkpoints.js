@@ -3,16 +3,15 @@
 import { link, remember } from "../address.js";
 import { pages } from "../api.js";
 import { fill, h } from "../dom.js";
-import { count } from "../format.js";
+import { bytes, count, counted, saving } from "../format.js";
 import { follow } from "../live.js";
-import { flags, sizeColumns, storedAs, tags, value, when } from "../parts/cells.js";
+import { flags, storedAs, tags, waiting, when } from "../parts/cells.js";
+import { aliasBadges, aliasesOf } from "../parts/lineage.js";
+import { metricChoice } from "../parts/metric-choice.js";
 import { picking } from "../parts/picking.js";
 import { reasons, rules, verdicts } from "../parts/retention.js";
 import { table } from "../parts/table.js";
 import { welcome } from "./welcome.js";
-
-// The rest are on each checkpoint's own page.
-const METRIC_COLUMNS = 3;
 
 export function checkpointsTab(view) {
   const place = [view.project, view.run, "checkpoints"];
@@ -29,13 +28,23 @@ export function checkpointsTab(view) {
       location.assign(link([...place, Math.min(...versions), "diff", Math.max(...versions)])),
     changed: () => list.show(),
   });
+  const metrics = metricChoice(view, () => list.show());
   const list = table({
     noun: "checkpoint",
     sort: "-version",
-    text: (entry) => [`@${entry.version}`, entry.step, entry.name, storedAs(entry), ...entry.tags].join(" "),
+    text: (entry) =>
+      [
+        `@${entry.version}`,
+        entry.step,
+        entry.name,
+        storedAs(entry),
+        ...entry.tags,
+        ...(aliases.get(entry.version) ?? []),
+      ].join(" "),
+    identify: (entry) => entry.version,
     keep: (entry) => superseded.checked || !entry.superseded,
     dim: (entry) => entry.superseded,
-    tools: [h("label.check", superseded, "Show superseded"), picks.button],
+    tools: [h("label.check", superseded, "Show superseded"), metrics.element, picks.button],
     columns: (entries) => [
       picks.column(),
       {
@@ -48,23 +57,32 @@ export function checkpointsTab(view) {
       entries.some((entry) => entry.name) && {
         key: "name",
         title: "Name",
-        cell: (entry) => h("span.text", entry.name),
+        cell: (entry) => h("span.brief", entry.name),
       },
       { key: "created_at", title: "Saved", numeric: true, cell: (entry) => when(entry.created_at) },
       { key: "kind", title: "Kind", value: storedAs, cell: (entry) => h("span.nowrap", storedAs(entry)) },
-      ...sizeColumns("full_bytes", ["Size", "Added"]),
-      ...metricColumns(entries, view.state().retention.metric),
       {
         key: "tags",
         title: "Tags",
         value: (entry) => entry.tags[0],
-        cell: (entry) => h("span.badges", tags(entry.tags), flags(entry)),
+        cell: (entry) =>
+          h("span.badges", aliasBadges("", aliases.get(entry.version)), tags(entry.tags), flags(entry)),
       },
-      { heading: "Kept because", cell: (entry) => h("span.text.muted", reasons(judged.get(entry.version))) },
+      ...metrics.shown(entries).map((name) => metricColumn(name, view.state().retention)),
+      { key: "full_bytes", title: "Size", numeric: true, cell: (entry) => bytes(entry.full_bytes) },
+      { key: "stored_bytes", title: "Added", numeric: true, cell: (entry) => bytes(entry.stored_bytes) },
+      {
+        key: "freed",
+        title: "Freed if deleted",
+        numeric: true,
+        value: ({ version }) => freed[version],
+        cell: ({ version }) => (version in freed ? bytes(freed[version]) : waiting()),
+      },
+      { heading: "Kept because", cell: (entry) => h("span.brief.muted", reasons(judged.get(entry.version))) },
     ],
   });
-  const policy = h("p.muted");
-  let [judged, complete] = [new Map(), false];
+  const [total, policy] = [h("p.total"), h("p.muted")];
+  let [judged, aliases, freed, complete] = [new Map(), new Map(), {}, false];
 
   function narrow() {
     remember({ superseded: superseded.checked ? null : "no" });
@@ -80,7 +98,7 @@ export function checkpointsTab(view) {
     })) {
       entries.push(...items);
       if (!entries.length) return fill(view.content, welcome(view.project, view.run));
-      if (!list.element.isConnected) view.content.replaceChildren(list.element, policy);
+      if (!list.element.isConnected) view.content.replaceChildren(total, list.element, policy);
       // The first time, rows show as they come. After that, a part must not replace the whole.
       if (!complete) list.show(entries);
     }
@@ -89,28 +107,35 @@ export function checkpointsTab(view) {
   }
 
   async function judge() {
-    judged = await verdicts(view);
+    [judged, aliases] = await Promise.all([verdicts(view), aliasesOf(view)]);
     if (list.element.isConnected) list.show();
   }
 
-  follow(view, load, view.stamp);
-  follow(view, judge, view.stamp);
+  async function measure() {
+    fill(total, holdings(await view.get(`${view.routes.v1}/stats`)));
+    freed = await view.get(`${view.routes.ui}/freed`);
+    if (list.element.isConnected) list.show();
+  }
+
+  for (const each of [load, judge, measure]) follow(view, each, view.stamp);
 }
 
-function metricColumns(entries, ranking) {
-  const names = new Set(ranking ? [ranking] : []);
-  for (const entry of entries) {
-    if (names.size >= METRIC_COLUMNS) break;
-    for (const name of Object.keys(entry.metrics)) names.add(name);
-  }
-  return [...names].slice(0, METRIC_COLUMNS).map((name) => {
-    const metric = (entry) => (Object.hasOwn(entry.metrics, name) ? entry.metrics[name] : null);
-    return {
-      key: `metric:${name}`,
-      title: name,
-      numeric: true,
-      value: metric,
-      cell: (entry) => value(metric(entry)),
-    };
-  });
+function holdings({ num_checkpoints, logical_bytes, stored_bytes }) {
+  return [
+    `The run holds ${bytes(stored_bytes)} in the store, for ${counted(num_checkpoints, "checkpoint")} of ${bytes(logical_bytes)}`,
+    stored_bytes < 0.99 * logical_bytes ? `: a saving of ${saving(stored_bytes, logical_bytes)}. ` : ". ",
+    h(
+      "span.muted",
+      "The rows need not add up to that, since checkpoints share bytes, and keep what they need of deleted ones.",
+    ),
+  ];
 }
+
+const metricColumn = (name, { metric, mode }) => ({
+  key: `metric:${name}`,
+  title: name,
+  numeric: true,
+  measure: true,
+  best: name === metric ? mode : undefined,
+  value: ({ metrics }) => (Object.hasOwn(metrics, name) ? metrics[name] : null),
+});

@@ -6,7 +6,7 @@ import { follow } from "../live.js";
 import { table } from "../parts/table.js";
 
 const COLUMNS = [
-  { key: "key", title: "Setting", cell: (row) => h("code", row.key) },
+  { key: "key", title: "Setting", cell: (row) => h("code.text", row.key) },
   { key: "value", title: "Value", cell: (row) => h("code.text", row.value) },
 ];
 

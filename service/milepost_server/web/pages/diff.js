@@ -2,7 +2,7 @@
 
 import { link } from "../address.js";
 import { fill, h } from "../dom.js";
-import { NOTHING, bytes, count, counted, number } from "../format.js";
+import { NOTHING, bytes, count, distinct, exact, number } from "../format.js";
 import { attempt } from "../live.js";
 import { bar, facts, value } from "../parts/cells.js";
 import { table } from "../parts/table.js";
@@ -15,7 +15,10 @@ const UNASKED_BYTES = 100e6;
 export async function diffTab(view, ...versions) {
   const route = `${view.routes.ui}/checkpoints/${versions.join("/diff/")}`;
   const entry = (version) => view.get(`${view.routes.v1}/checkpoints/${version}`, { tensor_names: false });
-  const [{ tensors, files }, ...entries] = await Promise.all([view.get(route), ...versions.map(entry)]);
+  const [{ tensors, files, values }, ...entries] = await Promise.all([
+    view.get(route),
+    ...versions.map(entry),
+  ]);
   const changedBytes = tensors.reduce(
     (sum, tensor) => sum + (tensor.fate === "changed" ? tensor.bytes : 0),
     0,
@@ -30,7 +33,7 @@ export async function diffTab(view, ...versions) {
     noun: "tensor",
     columns,
     sort: "-rms",
-    text: (row) => `${row.name} ${row.fate}`,
+    text: (row) => `${row.name} ${row.fate} ${row.dtype}`,
     dim: (row) => row.fate === "unchanged",
     tools: [button],
   });
@@ -48,10 +51,9 @@ export async function diffTab(view, ...versions) {
   const fates = FATES.map((fate) => [fate, tensors.filter((tensor) => tensor.fate === fate).length]);
   const outcome = [
     ...fates.map(([fate, size]) => [`Tensors ${fate}`, count(size)]),
-    [
-      "Files that differ",
-      files.length > 0 && (files.length > 20 ? counted(files.length, "file") : files.join(", ")),
-    ],
+    ["Tensors of a new type", count(tensors.filter((tensor) => tensor.dtype_before).length)],
+    ["Plain values that differ", count(Object.keys(values).length)],
+    ["Files that differ", files.length > 0 && h("span.text.wide", files.join("\n"))],
   ];
   list.show(tensors);
   fill(
@@ -62,22 +64,43 @@ export async function diffTab(view, ...versions) {
       h("section.card", h("div.scroller", sideBySide(view, entries))),
       h("section.card.padded", facts(outcome)),
     ),
+    Object.keys(values).length > 0 && valueTable(values, versions),
     list.element,
   );
   if (changedBytes && changedBytes <= UNASKED_BYTES) attempt(view, measure);
 }
 
+function valueTable(values, versions) {
+  const side = (key, version) => ({
+    key,
+    title: `In @${version}`,
+    cell: (row) => h("code.text", row[key] ?? NOTHING),
+  });
+  const list = table({
+    noun: "value",
+    columns: () => [
+      { key: "name", title: "Value", cell: (row) => h("code.text", row.name) },
+      side("before", versions[0]),
+      side("after", versions[1]),
+    ],
+    text: (row) => row.name,
+    prefix: "value-",
+  });
+  list.show(Object.entries(values).map(([name, [before, after]]) => ({ name, before, after })));
+  return list.element;
+}
+
 function sideBySide({ project, run }, entries) {
   const names = new Set(entries.flatMap((entry) => Object.keys(entry.metrics)));
-  const line = (label, pair, show) => {
-    const change = pair.includes(null) ? NaN : pair[1] - pair[0];
+  const line = (label, pair, show, showChange = show) => {
+    const change = pair.includes(null) ? NaN : Number(pair[1]) - Number(pair[0]);
     const signed = Number.isFinite(change)
-      ? (change < 0 ? "−" : change > 0 ? "+" : "") + show(Math.abs(change))
+      ? (change < 0 ? "−" : change > 0 ? "+" : "") + showChange(Math.abs(change))
       : NOTHING;
     return h(
       "tr",
       h("th", { scope: "row" }, label),
-      pair.map((each) => h("td.numeric", show === number ? value(each) : show(each))),
+      pair.map((each) => h("td.numeric", value(each, show))),
       h("td.numeric.muted", signed),
     );
   };
@@ -102,6 +125,7 @@ function sideBySide({ project, run }, entries) {
         line(
           h("code", name),
           entries.map(({ metrics }) => (Object.hasOwn(metrics, name) ? metrics[name] : null)),
+          exact,
           number,
         ),
       ),
@@ -123,6 +147,7 @@ function columns(rows) {
   ];
   const scaled = (size) =>
     Number.isFinite(size) && bar(size > 0 ? (Math.log10(size) - low) / (high - low) : 0);
+  const format = distinct(rows.map(rms));
   const [name, ...rest] = TENSOR_COLUMNS;
   return [
     name,
@@ -133,9 +158,9 @@ function columns(rows) {
       title: "RMS change",
       numeric: true,
       value: rms,
-      cell: (row) => [value(rms(row)), scaled(rms(row))],
+      cell: (row) => [value(rms(row), format), scaled(rms(row))],
     },
-    { key: "l2", title: "L2", numeric: true, cell: (row) => value(row.l2) },
-    { key: "max_abs", title: "Largest", numeric: true, cell: (row) => value(row.max_abs) },
+    { key: "l2", title: "L2", numeric: true, measure: true },
+    { key: "max_abs", title: "Largest", numeric: true, measure: true },
   ];
 }

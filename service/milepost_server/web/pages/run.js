@@ -3,18 +3,26 @@
 import { link } from "../address.js";
 import { Problem, runRoutes } from "../api.js";
 import { fill, h } from "../dom.js";
-import { count, sentence } from "../format.js";
+import { count, sentence, withoutEscapes } from "../format.js";
 import { every, follow } from "../live.js";
 import { stateBadge, when } from "../parts/cells.js";
-import { cancelButton, rewindButton } from "../parts/changes.js";
+import { annotateButton, cancelButton, rewindButton } from "../parts/changes.js";
+import { checkpointLink } from "../parts/lineage.js";
 import { chartsTab } from "./charts.js";
 import { checkpointTab } from "./checkpoint.js";
 import { checkpointsTab } from "./checkpoints.js";
 import { configTab } from "./config.js";
 import { diffTab } from "./diff.js";
+import { lineageTab } from "./lineage.js";
 import { messagesTab } from "./messages.js";
 
-const TABS = { "": "Charts", checkpoints: "Checkpoints", config: "Config", messages: "Messages" };
+const TABS = {
+  "": "Charts",
+  checkpoints: "Checkpoints",
+  config: "Config",
+  messages: "Messages",
+  lineage: "Lineage",
+};
 const CONTENTS = [
   [/^$/, chartsTab],
   [/^checkpoints$/, checkpointsTab],
@@ -22,6 +30,7 @@ const CONTENTS = [
   [/^checkpoints\/(\d+)\/diff\/(\d+)$/, diffTab],
   [/^config$/, configTab],
   [/^messages$/, messagesTab],
+  [/^lineage$/, lineageTab],
 ];
 
 // The last run's analysis, which takes a while for a long history and is the same on every tab.
@@ -36,7 +45,7 @@ export async function runPage(page) {
   let run = await page.get(routes.v1);
   const written = () => [run.id, run.attempt, run.heartbeat_at].join();
   const slowly = every(30);
-  const [title, warning, content] = [h("div.title"), h("div"), h("div")];
+  const [title, remarks, warning, content] = [h("div.title"), h("div.remarks"), h("div"), h("div")];
   const view = {
     ...page,
     routes,
@@ -57,13 +66,23 @@ export async function runPage(page) {
     fill(warning, divergence && diverged(view, divergence, healthy));
   }
 
-  fill(title, heading(view));
-  fill(view.main, title, warning, tabs(view), content);
+  // The remarks are apart from the heading, whose clock would end a selection in them.
+  function describe() {
+    fill(title, heading(view));
+    fill(
+      remarks,
+      run.reason && h("p.reason", withoutEscapes(run.reason)),
+      run.notes !== "" && h("p", run.notes),
+    );
+  }
+
+  describe();
+  fill(view.main, title, remarks, warning, tabs(view), content);
   follow(
     view,
     async () => {
       run = await view.get(routes.v1);
-      fill(title, heading(view));
+      describe();
     },
     every(2),
     { loaded: true },
@@ -73,8 +92,7 @@ export async function runPage(page) {
 }
 
 function heading(view) {
-  const { name, state, reason, attempt, parent, heartbeat_at } = view.state();
-  const [project, run, version] = parent?.split(/[/@]/) ?? [];
+  const { name, state, labels, attempt, parent, heartbeat_at } = view.state();
   return [
     h("h1", name),
     stateBadge(state),
@@ -82,10 +100,14 @@ function heading(view) {
       "span.muted",
       `attempt ${attempt} · seen `,
       when(heartbeat_at),
-      parent && [" · fork of ", h("a", { href: link([project, run, "checkpoints", version]) }, parent)],
+      parent && [" · fork of ", checkpointLink(parent)],
     ),
-    h("div.buttons", ["running", "lost"].includes(state) && cancelButton(view)),
-    reason && h("p.reason", reason),
+    labels.length > 0 &&
+      h(
+        "span.badges",
+        labels.map((label) => h("span.badge.label", label)),
+      ),
+    h("div.buttons", annotateButton(view), ["running", "lost"].includes(state) && cancelButton(view)),
   ];
 }
 

@@ -1,13 +1,15 @@
 // Small pieces that several pages show alike.
 
 import { h } from "../dom.js";
-import { NOTHING, age, bytes, moment, number, saving } from "../format.js";
+import { NOTHING, age, bytes, distinct, moment, saving } from "../format.js";
 
 export const stateBadge = (state) => h(`span.state.${state}`, state);
 
 export const when = (secs) => (secs == null ? NOTHING : h("span.nowrap", { title: moment(secs) }, age(secs)));
 
-export const value = (given) => (typeof given === "string" ? h("strong.bad", number(given)) : number(given));
+// What is not finite stands out. A column passes the `format` that tells its values apart.
+export const value = (given, format = distinct([])) =>
+  typeof given === "string" ? h("strong.bad", format(given)) : format(given);
 
 export const tags = (names) => names.map((name) => h("span.badge.tag", name));
 

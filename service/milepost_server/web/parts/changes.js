@@ -1,11 +1,11 @@
 // The buttons that change something. For a token that may only read, there are none.
 
 import { link } from "../address.js";
-import { call, url } from "../api.js";
+import { call, everything, runRoutes, url } from "../api.js";
 import { h } from "../dom.js";
-import { count } from "../format.js";
-import { attempt } from "../live.js";
+import * as consequences from "./consequences.js";
 import { confirm } from "./dialog.js";
+import { forksOf, parseReference } from "./lineage.js";
 
 function button(view, selector, label, question, attributes = {}) {
   const writes = !view.session.reads.includes(view.project);
@@ -14,66 +14,65 @@ function button(view, selector, label, question, attributes = {}) {
 
 const named = (view, version) => `${view.project}/${view.run}@${version}`;
 const route = (view, version) => view.routes.v1 + url`/checkpoints/${version}`;
+const ask = (view, version, what, query) =>
+  view.get(`${view.routes.ui}/checkpoints/${version}/${what}`, query);
+
+function nameField(attributes) {
+  const input = h("input", {
+    required: true,
+    maxlength: 128,
+    autocomplete: "off",
+    spellcheck: "false",
+    ...attributes,
+  });
+  return [input, () => input.value.trim()];
+}
+
+// A slash or a lone dot would turn the request into one for another route.
+const isName = (text) => /^[\p{L}\p{N}_][\p{L}\p{N}_.,:=+-]*$/u.test(text);
+
+const misnamed = (text, what) => ({
+  says:
+    text !== "" &&
+    h("p.bad", `${what} has letters, digits and _ . , : = + -, and begins with a letter, digit or _.`),
+  impossible: true,
+});
 
 export const cancelButton = (view) =>
   button(view, "button.danger", "Cancel run", () => ({
     title: `Cancel ${view.project}/${view.run}?`,
-    content: h(
-      "p",
-      "The job hears of it within seconds, and stops if it checks ",
-      h("code", "run.cancelled"),
-      ". Its checkpoints stay.",
-    ),
+    foresee: async () => consequences.ofCancelling(await view.get(`${view.routes.ui}/if-cancelled`)),
     verb: "Cancel run",
     danger: true,
     act: () => call("PATCH", view.routes.v1, { body: { state: "cancelled" } }),
   }));
 
-export const rewindButton = (view, { version, step }, selector = "button") =>
-  button(view, selector, `Rewind to checkpoint ${version}`, () => ({
-    title: `Rewind to ${named(view, version)}?`,
-    content: [
-      h(
-        "p",
-        "It becomes the latest, so the job's next ",
-        h("code", "resume"),
-        " goes on from ",
-        step == null ? "it" : `step ${count(step)}`,
-        ". What came after it is superseded, not deleted, and you can rewind to that again.",
-      ),
-      view.state().state === "running" &&
-        h(
-          "p.bad",
-          "The job is still running. It is told to stop, and what it still saves and logs is superseded too.",
-        ),
-    ],
+export const rewindButton = (view, entry, selector = "button") =>
+  button(view, selector, `Rewind to checkpoint ${entry.version}`, () => ({
+    title: `Rewind to ${named(view, entry.version)}?`,
+    foresee: async () => consequences.ofRewind(entry, await ask(view, entry.version, "if-rewound")),
     verb: "Rewind",
-    act: () => call("POST", `${view.routes.v1}/attempts`, { body: { version } }),
+    act: () => call("POST", `${view.routes.v1}/attempts`, { body: { version: entry.version } }),
   }));
 
 export const tagButton = (view, { version }) =>
   button(view, "button", "Add a tag", () => {
-    const name = h("input", { required: true, maxlength: 128, autocomplete: "off", spellcheck: "false" });
+    const [input, tag] = nameField();
     const move = h("input", { type: "checkbox" });
     return {
       title: `Tag ${named(view, version)}`,
       content: [
         h("p", "Retention never deletes a tagged checkpoint."),
-        h("label.field", "Tag", name),
+        h("label.field", "Tag", input),
         h("label.check", move, "Take it off the run's other checkpoints"),
       ],
-      verb: "Tag",
-      async act() {
-        // A slash or a lone dot would turn the request into one for another route.
-        if (!/^[\p{L}\p{N}_][\p{L}\p{N}_.,:=+-]*$/u.test(name.value.trim())) {
-          throw new Error(
-            "a tag has letters, digits and _ . , : = + -, and begins with a letter, digit or _",
-          );
-        }
-        await call("PUT", route(view, version) + url`/tags/${name.value.trim()}`, {
-          query: { move: move.checked },
-        });
+      async foresee() {
+        if (!isName(tag())) return misnamed(tag(), "A tag");
+        if (move.checked)
+          return consequences.ofMovingTag(await ask(view, version, "if-tag-moved", { tag: tag() }));
       },
+      verb: "Tag",
+      act: () => call("PUT", route(view, version) + url`/tags/${tag()}`, { query: { move: move.checked } }),
     };
   });
 
@@ -84,7 +83,7 @@ export const untagButton = (view, { version }, tag) =>
     "×",
     () => ({
       title: `Take the tag ${tag} off ${named(view, version)}?`,
-      content: h("p", "If nothing else keeps the checkpoint, retention will then delete it."),
+      foresee: async () => consequences.ofUntagging(await ask(view, version, "if-untagged", { tag })),
       verb: "Remove tag",
       danger: true,
       act: () => call("DELETE", route(view, version) + url`/tags/${tag}`),
@@ -92,31 +91,100 @@ export const untagButton = (view, { version }, tag) =>
     { "aria-label": `Remove tag ${tag}` },
   );
 
-export const deleteButton = (view, { version, tags }) =>
+export const deleteButton = (view, { version }) =>
   button(view, "button.danger", "Delete", () => {
-    const force = h("input", { type: "checkbox", required: tags.length > 0 });
-    const insist = h("label.check", { hidden: !tags.length }, force, "Delete it all the same");
-    const needed = h("p.bad", { hidden: true });
-    const showForks = ({ forks }) => {
-      needed.textContent = `Forks that have saved nothing yet must resume from it: ${forks.join(", ")}.`;
-      if (forks.length) [needed.hidden, insist.hidden, force.required] = [false, false, true];
-    };
-    attempt(view, () => view.get(`${route(view, version)}/guards`).then(showForks));
+    // Without force, the service refuses if a tag or a fork has come since the dialog asked.
+    let force = false;
     return {
       title: `Delete ${named(view, version)}?`,
-      content: [
-        h("p", "This cannot be undone."),
-        tags.length > 0 && h("p.bad", `It is tagged ${tags.join(", ")}.`),
-        needed,
-        insist,
-      ],
+      async foresee() {
+        const [found, freed, forks] = await Promise.all([
+          ask(view, version, "if-deleted"),
+          view.get(`${view.routes.ui}/freed`, { version }),
+          forksOf(view, version),
+        ]);
+        force = found.tags.length + found.forks.length > 0;
+        return consequences.ofDelete(view.project, found, freed[version], forks);
+      },
       verb: "Delete",
       danger: true,
-      act: () =>
-        call("DELETE", route(view, version), { query: { force: force.checked } }).catch((error) => {
-          if (error.status === 409) insist.hidden = false;
-          throw error;
-        }),
+      act: () => call("DELETE", route(view, version), { query: { force } }),
       after: () => location.replace(link([view.project, view.run, "checkpoints"])),
+    };
+  });
+
+// `reference` is such as `project/run@12`. The alias moves only from where the dialog has said that it is.
+export const promoteButton = (view, reference) =>
+  button(view, "button", "Promote", () => {
+    const [input, name] = nameField({ list: "alias-names", placeholder: "production" });
+    const suggestions = h("datalist", { id: "alias-names" });
+    const [project, run, version] = parseReference(reference);
+    const path = (root) => root + url`/projects/${project}/aliases`;
+    let [opened, expected] = [null, null];
+
+    async function open() {
+      const [aliases, entry] = await Promise.all([
+        everything(view.get, path("v1")),
+        view.get(`${runRoutes(project, run).v1}/checkpoints/${version}`, { tensor_names: false }),
+      ]);
+      suggestions.replaceChildren(...aliases.map((alias) => h("option", { value: alias.name })));
+      return { aliases, entry };
+    }
+
+    function reopen(error) {
+      opened = null;
+      throw error;
+    }
+
+    return {
+      title: `Promote ${reference}`,
+      content: [h("label.field", "Alias", input), suggestions],
+      async foresee() {
+        opened ??= open().catch(reopen);
+        const { aliases, entry } = await opened;
+        if (!isName(name())) return misnamed(name(), "An alias");
+        const from = aliases.find((alias) => alias.name === name())?.checkpoint;
+        expected = from ?? "none";
+        const released = from && (await view.get(path("ui") + url`/${name()}/if-moved`));
+        return consequences.ofPromoting(`${project}@${name()}`, entry, from, released);
+      },
+      verb: "Promote",
+      act: () =>
+        call("PUT", path("v1") + url`/${name()}`, { body: { checkpoint: reference, expected } }).catch(
+          reopen,
+        ),
+    };
+  });
+
+export const annotateButton = (view) =>
+  button(view, "button", "Edit labels and notes", () => {
+    let { labels, notes } = view.state();
+    const [labelField, noteField] = [
+      h("textarea", { rows: 3 }, labels.join("\n")),
+      h("textarea", { rows: 6 }, notes),
+    ];
+
+    // Only what was edited is sent, so that a colleague's edits meanwhile stay.
+    async function act() {
+      const typed = labelField.value.split("\n").map((line) => (labels.includes(line) ? line : line.trim()));
+      const body = {
+        add_labels: typed.filter((label) => label && !labels.includes(label)),
+        remove_labels: labels.filter((label) => !typed.includes(label)),
+      };
+      if (noteField.value !== noteField.defaultValue.replace(/\r\n?/g, "\n")) {
+        const seen = notes;
+        ({ notes } = await view.get(view.routes.v1));
+        if (notes !== seen)
+          throw new Error(`the notes have meanwhile become “${notes}”. Save again to replace them`);
+        body.notes = noteField.value;
+      }
+      await call("PATCH", view.routes.v1, { body });
+    }
+
+    return {
+      title: `Labels and notes of ${view.project}/${view.run}`,
+      content: [h("label.field", "Labels, one to a line", labelField), h("label.field", "Notes", noteField)],
+      verb: "Save",
+      act,
     };
   });

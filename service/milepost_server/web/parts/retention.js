@@ -2,7 +2,7 @@
 
 import { call } from "../api.js";
 import { h } from "../dom.js";
-import { count, number } from "../format.js";
+import { count, exact } from "../format.js";
 import { waiting } from "./cells.js";
 
 export async function verdicts({ routes, signal }) {
@@ -21,7 +21,7 @@ export function rules({ keep_last, keep_best, metric, mode, keep_every_steps, ke
     keep_last && `the last ${count(keep_last)}`,
     keep_best && `the best ${count(keep_best)} by ${mode === "min" ? "lowest" : "highest"} ${metric}`,
     keep_every_steps && `one every ${count(keep_every_steps)} steps`,
-    keep_within_secs != null && `those of the last ${number(keep_within_secs)} seconds`,
+    keep_within_secs != null && `those of the last ${exact(keep_within_secs)} seconds`,
   ].filter(Boolean);
-  return `Retention keeps ${kept.length ? new Intl.ListFormat("en").format([...kept, "all that are tagged"]) : "everything"}.`;
+  return `Retention keeps ${kept.length ? new Intl.ListFormat("en").format([...kept, "all that have a tag or an alias"]) : "everything"}.`;
 }

@@ -14,7 +14,11 @@ export const TENSOR_COLUMNS = [
       row.has_nan && [" ", h("span.badge.bad", "has NaN")],
     ],
   },
-  { key: "dtype", title: "Type" },
+  {
+    key: "dtype",
+    title: "Type",
+    cell: (row) => h("span.nowrap", row.dtype_before && `${row.dtype_before} → `, row.dtype),
+  },
   {
     key: "shape",
     title: "Shape",
