@@ -32,7 +32,7 @@ def page(_tab):
     page.emulate_media(color_scheme="light")
     page.set_viewport_size({"width": 1280, "height": 720})
     listeners = {
-        "pageerror": lambda error: faults.append(error.stack),
+        "pageerror": lambda error: faults.append(error.stack or error.message),
         "console": lambda line: faults.append(line.text) if line.type in ("error", "warning") else None,
         "request": lambda request: page.asked.append(request.url),
     }

@@ -28,7 +28,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
             self.end_headers()
             return self.wfile.write(reply.read())
 
-    do_GET = do_POST = do_DELETE = relay
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
 
     def log_message(self, *_):
         pass
@@ -44,6 +44,7 @@ class _Server(http.server.ThreadingHTTPServer):
 @contextlib.contextmanager
 def fronting(folder, *services):
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [*command.split(), "-keyout", "key", "-out", "crt"], cwd=folder, check=True, capture_output=True
     )

@@ -8,7 +8,7 @@ from tests.dashboard.looking import button, link
 
 
 def test_a_newcomer_signs_in_and_sends_a_checkpoint_through_tls_a_prefix_and_replicas(
-    page, new_service, tmp_path
+    page, new_service, tmp_path, monkeypatch
 ):
     first = new_service()
     second = new_service(MILEPOST_DATA_DIR=first.env["MILEPOST_DATA_DIR"])
@@ -31,6 +31,7 @@ def test_a_newcomer_signs_in_and_sends_a_checkpoint_through_tls_a_prefix_and_rep
             f"{PREFIX}/",
         ]
         assert page.evaluate("[document.cookie, localStorage.length, sessionStorage.length]") == ["", 0, 0]
+        monkeypatch.setenv("MILEPOST_CA_FILE", str(tmp_path / "crt"))
         exec(page.locator("pre", has_text="import").inner_text(), {})
         link(page, "demo").click()
         link(page, "@1").click()

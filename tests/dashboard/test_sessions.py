@@ -70,7 +70,12 @@ def test_a_session_may_do_no_more_than_its_token_and_never_makes_another(service
     run = f"/v1/projects/{project}/runs/run"
     service.request("POST", f"{run}/checkpoints?filename=a", body=b"bytes")
     reader = visitor(service, token=issue(service, project, "read")["token"])
-    assert reader("GET", "/ui/session").json() == {"project": project, "writes": False}
+    assert reader("GET", "/ui/session").json() == {
+        "project": project,
+        "writes": False,
+        "reads": [project],
+        "oversees": [],
+    }
     assert reader("GET", f"{run}/checkpoints/1/download", {}).data == b"bytes"
     changes = {"PUT": "/checkpoints/1/tags/t", "DELETE": "/checkpoints/1", "POST": "/attempts", "PATCH": ""}
     assert {reader(method, run + path, json={}).status for method, path in changes.items()} == {403}
@@ -78,7 +83,8 @@ def test_a_session_may_do_no_more_than_its_token_and_never_makes_another(service
     stranger = visitor(service, token=issue(service, f"{project}-other", "admin")["token"])
     assert [row["name"] for row in stranger("GET", "/ui/projects").json()] == [f"{project}-other"]
     entry = "runs/run/checkpoints/1"
-    for route in ("runs", "stored", "runs/run/timeline", f"{entry}/contents", f"{entry}/diff/1"):
+    lists = "runs", "stored", "table", "choices", "best?metric=loss&mode=min"
+    for route in (*lists, "runs/run/timeline", f"{entry}/contents", f"{entry}/diff/1"):
         path = f"/ui/projects/{project}/{route}"
         asked = [reader("GET", path), stranger("GET", path), service.request("GET", path, token=None)]
         assert [reply.status for reply in asked] == [200, 403, 401]
@@ -89,6 +95,18 @@ def test_a_session_may_do_no_more_than_its_token_and_never_makes_another(service
     name, _, value = reader.cookie.partition("=")
     for altered in (value[value.index(".") :], value.replace(".", ".9", 1), value[:-1], ""):
         assert reader("GET", "/v1/projects", cookie=f"{name}={altered}").status == 401
+
+
+def test_only_an_admins_session_reads_an_admins_lists(service, project):
+    admin, writer = (
+        visitor(service, token=issue(service, project, role)["token"]) for role in ("admin", "write")
+    )
+    stranger = visitor(service, token=issue(service, f"{project}-other", "admin")["token"])
+    for route in ("webhooks", "failures", "tokens", "audit"):
+        path = f"/ui/projects/{project}/{route}"
+        assert [each("GET", path).status for each in (admin, writer, stranger)] == [200, 403, 403]
+    assert admin("GET", f"/v1/projects/{project}/webhooks").status == 403
+    assert admin("POST", f"/v1/projects/{project}/tokens", json={"role": "read"}).status == 403
 
 
 def test_a_session_ends_with_its_token(service, project):

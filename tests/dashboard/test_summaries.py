@@ -1,4 +1,5 @@
 import math
+from urllib.parse import urlencode
 
 import numpy as np
 
@@ -55,3 +56,52 @@ def test_the_lists_and_the_timeline_follow_the_history(any_database, open_run, p
     recorder.delete(1)
     assert get("stored") == {"run": run.stats().stored_bytes, "saves-only": other.stats().stored_bytes}
     assert {row["name"]: row["logical_bytes"] for row in get("runs")}["run"] == run.stats().logical_bytes
+
+
+def test_a_loss_that_is_seldom_logged_is_found(any_database, open_run, project):
+    def loss():
+        return any_database.request("GET", f"/ui/projects/{project}/runs").json()[0]["loss"]
+
+    run, losses = open_run(), {100: 9.0, 200: 1.0, 500: 5.0, 1500: 4.0}
+    for step in range(1, 3500):
+        run.log_step(StepRecord(step, 1, loss=losses.get(step)))
+        if step == 1400:
+            RemoteCheckpointRecorder(run).record(1, step=step)
+    run.flush()
+    assert loss() == 4
+    run.rewind(1)
+    assert loss() == 5
+    run.log_step(StepRecord(1401, 1, loss=2))
+    for step in range(1402, 1800):
+        run.log_step(StepRecord(step, 1))
+    run.flush()
+    assert loss() == 2
+
+
+def test_the_table_sorts_by_any_column_and_filters(any_database, open_run, project):
+    def get(route, **query):
+        return any_database.request("GET", f"/ui/projects/{project}/{route}?{urlencode(query, True)}")
+
+    def names(**query):
+        return "".join(row["name"] for row in get("table", **query).json()["items"])
+
+    for name, lr, accuracies in [("a", 10, [0.9, 0.1]), ("b", 2.5, [0.2, 0.5]), ("c", "auto", [math.nan])]:
+        with open_run(name, config={"opt": {"lr": lr}}, labels=[f"team-{name}"], notes=f"Tried {lr}") as run:
+            for step, accuracy in enumerate(accuracies):
+                run.log_step(StepRecord(step, 1, loss=accuracy))
+                RemoteCheckpointRecorder(run).record(step, step=step, metrics={"acc": accuracy})
+    open_run("d").finish()
+
+    orders = {"config:opt.lr": "bacd", "-config:opt.lr": "cabd", "-last:acc": "bacd", "-max:acc": "abcd"}
+    orders |= {"-labels": "cbad", "-notes": "cabd", "diverged_step": "cabd", "-loss": "bacd", "step": "cabd"}
+    assert {sort: names(sort=sort) for sort in orders} == orders
+    for sort in ("state", "saved_at", "logical_bytes", "stored_bytes", "saving", "created_by", "created_at"):
+        assert sorted(names(sort=sort)) == list("abcd")
+    assert names(where=["config:opt.lr > 1", "max:acc <= 0.5"]) == "b"
+    assert names(filter="TRIED team-c") == names(diverged="true") == names(**{"config.opt.lr": "auto"}) == "c"
+    assert names(label="team-a", page=7) == "a"
+    assert {get("table", **bad).status for bad in ({"sort": "config"}, {"where": "step > few"})} == {422}
+    assert get("table", column="last:acc").json()["items"][2]["last:acc"] == "NaN"
+    assert get("choices").json()["settings"] == ["opt.lr"]
+    best = get("best", metric="acc", mode="max").json()["items"]
+    assert [(entry["version"], entry["metrics"]["acc"]) for entry in best] == [(1, 0.9), (2, 0.5)]

@@ -73,11 +73,16 @@ def _sessions(request: Request) -> Sessions:
 
 
 def _describe(bearer: Bearer) -> Response:
-    """`reads` has the projects in which it may change nothing."""
+    """`reads` has the projects in which it may change nothing, and `oversees` is null for all projects."""
     roles = bearer.roles or {}
     reads = [project for project, role in roles.items() if role == "read"]
     return private(
-        {"project": next(iter(roles), None), "writes": not roles or len(reads) < len(roles), "reads": reads}
+        {
+            "project": next(iter(roles), None),
+            "writes": not roles or len(reads) < len(roles),
+            "reads": reads,
+            "oversees": None if bearer.roles is None else list(filter(bearer.oversees, roles)),
+        }
     )
 
 

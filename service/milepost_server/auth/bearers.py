@@ -44,6 +44,10 @@ class Bearer:
         if _RANKS.index(own) < _RANKS.index(role):
             raise AuthError(f"this needs a token with the {role} role, not {own}", "forbidden")
 
+    def oversees(self, project: str) -> bool:
+        """Whether its token is an admin's, whatever the ceiling. It may then read an admin's lists."""
+        return self.roles is None or self.roles.get(project) == "admin"
+
     @property
     def is_operator(self) -> bool:
         return self.roles is None and self.ceiling == "admin"

@@ -23,15 +23,33 @@ let skew = 0;
 
 export const serviceSecs = () => (Date.now() + skew) / 1000;
 
-export async function call(method, path, { query = {}, body, signal } = {}) {
-  const search = String(new URLSearchParams(Object.entries(query).filter(([, value]) => value != null)));
+// An integer that a double would round, such as a seed, becomes a BigInt.
+function parse(text) {
+  if (!/\d{16}/.test(text)) return JSON.parse(text);
+  return JSON.parse(text, (_, value, { source } = {}) =>
+    typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(source)
+      ? BigInt(source)
+      : value,
+  );
+}
+
+// A list in `query` repeats its parameter. A `token` is used in place of the session.
+export async function call(method, path, { query = {}, body, signal, token } = {}) {
+  const pairs = Object.entries(query).flatMap(([name, value]) =>
+    [value ?? []].flat().map((each) => [name, each]),
+  );
+  const search = String(new URLSearchParams(pairs));
   let response, text;
   try {
     response = await fetch(search ? `${path}?${search}` : path, {
       method,
       signal,
       cache: "no-store",
-      headers: { "Milepost-Page": "1", "Content-Type": "application/json" },
+      headers: {
+        "Milepost-Page": "1",
+        "Content-Type": "application/json",
+        ...(token && { Authorization: `Bearer ${token}` }),
+      },
       body: JSON.stringify(body),
     });
     text = await response.text();
@@ -40,13 +58,15 @@ export async function call(method, path, { query = {}, body, signal } = {}) {
     throw new Problem("the service cannot be reached");
   }
   skew = Date.parse(response.headers.get("Date")) - Date.now() || 0;
-  if (response.ok) return text ? JSON.parse(text) : null;
+  if (response.ok) return text ? parse(text) : null;
   if (response.headers.get("Content-Type") !== "application/problem+json") {
     throw new Problem(`something between here and the service answered ${response.status}`);
   }
   const { detail, code } = JSON.parse(text);
   throw new Problem(detail, response.status, code);
 }
+
+export const everything = async (get, path) => (await Array.fromAsync(pages(get, path))).flat();
 
 // Each page of a list, a short one first so that there is soon something to show.
 export async function* pages(get, path, query = {}) {

@@ -26,9 +26,24 @@ export function fill(parent, ...children) {
   const fresh = [...h("div", children).childNodes];
   const old = parent.childNodes;
   if (fresh.length === old.length && fresh.every((node, index) => node.isEqualNode(old[index]))) return;
+  keepingFocus(parent, () => parent.replaceChildren(...fresh));
+}
+
+// Makes these the parent's children. Those that it has already are not touched, unless their order changes.
+export function arrange(parent, children) {
+  const wanted = new Set(children);
+  for (const child of [...parent.childNodes]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstChild;
+  for (const child of children) {
+    if (child === next) next = next.nextSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
+export function keepingFocus(parent, change) {
   const focused = parent.contains(document.activeElement) && identity(document.activeElement);
-  parent.replaceChildren(...fresh);
-  if (!focused) return;
+  change();
+  if (!focused || parent.contains(document.activeElement)) return;
   [...parent.querySelectorAll(FOCUSABLE)]
     .find((each) => identity(each) === focused)
     ?.focus({ preventScroll: true });

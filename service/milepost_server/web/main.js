@@ -1,16 +1,32 @@
 // Signs the visitor in, and shows the page that the address names.
 
 import { here, redraw, remember } from "./address.js";
-import { call } from "./api.js";
+import { Problem, call } from "./api.js";
 import { fill, h } from "./dom.js";
 import { sentence } from "./format.js";
 import { forgetTroubles } from "./live.js";
+import { aliasesPage } from "./pages/aliases.js";
+import { auditPage } from "./pages/audit.js";
+import { bestPage } from "./pages/best.js";
 import { overlayPage } from "./pages/overlay.js";
 import { projectsPage } from "./pages/projects.js";
 import { runPage } from "./pages/run.js";
 import { runsPage } from "./pages/runs.js";
 import { signIn, signInPage } from "./pages/sign-in.js";
+import { tokensPage } from "./pages/tokens.js";
+import { webhooksPage } from "./pages/webhooks.js";
+import { forgetAdminToken } from "./parts/admin.js";
 import { showAccount, showPlace } from "./parts/header.js";
+
+// No run's name begins with an @.
+const PROJECT_PAGES = new Map([
+  ["@overlay", overlayPage],
+  ["@best", bestPage],
+  ["@aliases", aliasesPage],
+  ["@webhooks", webhooksPage],
+  ["@tokens", tokensPage],
+  ["@audit", auditPage],
+]);
 
 const main = document.querySelector("main");
 let leaving = new AbortController();
@@ -43,6 +59,9 @@ async function show(refusal) {
     if (signal.aborted) return;
     if (error.status === 401) return signOut(error.message);
     if (!("status" in error)) console.error(error);
+    // What the page had begun to follow would fail alike, and say so a second time.
+    leaving.abort();
+    forgetTroubles();
     const again = h("button", { onclick: redraw }, "Try again");
     const title = error.status === 404 ? "Not found" : "This page cannot be shown";
     fill(main, h("section.card.alone", h("h1", title), h("p", sentence(error.message)), again));
@@ -55,6 +74,7 @@ async function authenticate() {
   session ??= await call("GET", "ui/session");
   if (!ticket) return;
   await signIn({ ticket });
+  forgetAdminToken();
   session = await call("GET", "ui/session");
 }
 
@@ -62,12 +82,14 @@ function pageFor({ session, project, run }) {
   if (!session) return signInPage;
   if (!project) return projectsPage;
   if (!run) return runsPage;
-  // No run's name begins with an @.
-  return run === "@overlay" ? overlayPage : runPage;
+  if (!run.startsWith("@")) return runPage;
+  if (!PROJECT_PAGES.has(run)) throw new Problem("there is no such page", 404);
+  return PROJECT_PAGES.get(run);
 }
 
 function signOut(reason) {
   session = null;
+  forgetAdminToken();
   show(reason);
 }
 

@@ -1,31 +1,32 @@
 """The rows of the lists of projects and runs, in a fixed number of queries however many there are."""
 
 from collections import Counter
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import sqlalchemy as sa
 
 from milepost_core.analysis import points
 from milepost_core.protocol import wire
+from milepost_core.protocol.fields import MAX_INT
 from milepost_server.db.catalog.projects import ProjectKey, reached
 from milepost_server.db.catalog.runs import state_of
 from milepost_server.db.database import Database
+from milepost_server.db.paging import batches
 from milepost_server.db.tables import attempts, blocks, entries, holds, objects, projects, runs, uploads
 from milepost_server.db.telemetry.series import REACH, STEPS, row_type, training_losses
 
+_Ids: TypeAlias = sa.Select[Any]
 _TAIL_POINTS = 128
 
 
 def of_projects(database: Database, only: Collection[str] | None, lease_secs: float) -> list[dict[str, Any]]:
-    living = (runs.c.project_id == projects.c.id) & runs.c.name.is_not(None)
+    own = (runs.c.project_id == projects.c.id) & runs.c.name.is_not(None)
     totals = sa.select(projects.c.name, sa.func.count(runs.c.id), sa.func.max(runs.c.heartbeat_at))
-    unended = sa.select(projects.c.name, runs.c.state, runs.c.heartbeat_at).join(runs, living)
+    unended = sa.select(projects.c.name, runs.c.state, runs.c.heartbeat_at).join(runs, own)
     with database.read() as sql:
-        rows = sql.execute(
-            totals.outerjoin(runs, living).where(*reached(only)).group_by(projects.c.name)
-        ).all()
+        rows = sql.execute(totals.outerjoin(runs, own).where(*reached(only)).group_by(projects.c.name)).all()
         states = Counter(
             (row.name, state_of(row, lease_secs))
             for row in sql.execute(unended.where(*reached(only), runs.c.state == "running"))
@@ -36,14 +37,18 @@ def of_projects(database: Database, only: Collection[str] | None, lease_secs: fl
     ]
 
 
-def of_runs(database: Database, project: ProjectKey, lease_secs: float) -> list[dict[str, Any]]:
+def of_runs(
+    database: Database, project: ProjectKey, lease_secs: float, names: Collection[str] | None = None
+) -> list[dict[str, Any]]:
+    """Those with these names, or all."""
+    ids = living(project, names)
     totals = (
         sa.select(
             entries.c.run_id,
             sa.func.sum(entries.c.full_bytes).label("logical_bytes"),
             sa.func.max(entries.c.version).filter(entries.c.superseded_at.is_(None)).label("version"),
         )
-        .where(entries.c.run_id.in_(_living(project)))
+        .where(entries.c.run_id.in_(ids))
         .group_by(entries.c.run_id)
         .subquery()
     )
@@ -52,10 +57,10 @@ def of_runs(database: Database, project: ProjectKey, lease_secs: float) -> list[
         .add_columns(totals.c.logical_bytes, totals.c.version, entries.c.step, entries.c.created_at)
         .outerjoin(totals, totals.c.run_id == runs.c.id)
         .outerjoin(entries, (entries.c.run_id == runs.c.id) & (entries.c.version == totals.c.version))
-        .where(runs.c.id.in_(_living(project)))
+        .where(runs.c.id.in_(ids))
     )
     with database.read() as sql:
-        rows, steps, losses = sql.execute(query).all(), _last_steps(sql, project), _last_losses(sql, project)
+        rows, steps, losses = sql.execute(query).all(), _last_steps(sql, ids), _last_losses(sql, ids)
     return [
         {
             "name": row.name,
@@ -71,13 +76,15 @@ def of_runs(database: Database, project: ProjectKey, lease_secs: float) -> list[
     ]
 
 
-def stored_bytes(database: Database, project: ProjectKey) -> dict[str, int]:
+def stored_bytes(
+    database: Database, project: ProjectKey, names: Collection[str] | None = None
+) -> dict[str, int]:
     """What each run stores, by name. This reads every hold, so it is a request of its own."""
     named = (
         sa.select(entries.c.run_id, holds.c.digest)
         .join_from(entries, uploads, uploads.c.entry_id == entries.c.id)
         .join(holds)
-        .where(entries.c.run_id.in_(_living(project)))
+        .where(entries.c.run_id.in_(living(project, names)))
         .distinct()
         .cte()
     )
@@ -94,9 +101,10 @@ def stored_bytes(database: Database, project: ProjectKey) -> dict[str, int]:
         return {name: int(total or 0) for name, total in sql.execute(query)}
 
 
-def _living(project: ProjectKey) -> sa.Select[Any]:
+def living(project: ProjectKey, names: Collection[str] | None = None) -> sa.Select[Any]:
     own = runs.alias()
-    return sa.select(own.c.id).where(own.c.project_id == project.id, own.c.name.is_not(None))
+    named = own.c.name.is_not(None) if names is None else own.c.name.in_(names)
+    return sa.select(own.c.id).where(own.c.project_id == project.id, named)
 
 
 def _in_history(table: sa.FromClause) -> sa.ColumnElement[bool]:
@@ -104,39 +112,65 @@ def _in_history(table: sa.FromClause) -> sa.ColumnElement[bool]:
     return own & (table.c.first_step <= attempts.c.last_step)
 
 
-def _last_steps(sql: sa.Connection, project: ProjectKey) -> dict[int, int]:
+def _last_steps(sql: sa.Connection, ids: _Ids) -> dict[int, int]:
     query = (
         sa.select(attempts.c.run_id, sa.func.max(REACH))
         .join(blocks, _in_history(blocks))
-        .where(attempts.c.run_id.in_(_living(project)))
+        .where(attempts.c.run_id.in_(ids))
         .group_by(attempts.c.run_id)
     )
     return {row[0]: row[1] for row in sql.execute(query)}
 
 
-def _last_losses(sql: sa.Connection, project: ProjectKey) -> dict[int, float | str]:
+def _last_losses(sql: sa.Connection, ids: _Ids) -> dict[int, float | str]:
     """That of a run's step records, or else the training loss among its metrics."""
-    losses = _last_values(sql, project, STEPS, points.LOSS)
-    named = sa.select(blocks.c.series).distinct().where(blocks.c.run_id.in_(_living(project)))
-    chosen = training_losses(
-        sql, _living(project), sql.scalars(named.where(blocks.c.series.icontains("loss"))).all()
-    )
+    losses = _last_values(sql, ids, STEPS, points.LOSS)
+    named = sa.select(blocks.c.series).distinct().where(blocks.c.run_id.in_(ids))
+    chosen = training_losses(sql, ids, sql.scalars(named.where(blocks.c.series.icontains("loss"))).all())
     for name in set(chosen.values()):
-        found = _last_values(sql, project, name, 0)
+        found = _last_values(sql, ids, name, 0)
         losses = {run_id: value for run_id, value in found.items() if chosen.get(run_id) == name} | losses
     return losses
 
 
-def _last_values(sql: sa.Connection, project: ProjectKey, name: str, index: int) -> dict[int, float | str]:
-    last, row = {}, row_type(name)
-    for run_id, until, data in sql.execute(_tails(project, name, _TAIL_POINTS * row.itemsize)):
-        steps, values = points.column(np.frombuffer(data, row), index)
-        if len(values := values[steps <= until]):
-            last[run_id] = wire.number(values[-1])
-    return last
+def _last_values(sql: sa.Connection, ids: _Ids, name: str, index: int) -> dict[int, float | str]:
+    last: dict[int, float | str | None] = {}
+    row = row_type(name)
+    for run_id, until, data in sql.execute(_tails(ids, name, _TAIL_POINTS * row.itemsize)):
+        last[run_id] = _last_of(data, name, index, until)
+    found = {run_id: value for run_id, value in last.items() if value is not None}
+    for batch in batches(sorted(last.keys() - found.keys())):
+        found |= _last_before_tail(sql, batch, name, index)
+    return found
 
 
-def _tails(project: ProjectKey, name: str, size: int) -> sa.Executable:
+def _last_of(data: bytes, name: str, index: int, until: int) -> float | str | None:
+    steps, values = points.column(np.frombuffer(data, row_type(name)), index)
+    return wire.number(values[-1]) if len(values := values[steps <= until]) else None
+
+
+def _last_before_tail(
+    sql: sa.Connection, run_ids: Sequence[int], name: str, index: int
+) -> dict[int, float | str]:
+    """For a value that is seldom logged. A block's extremes tell whether it has any."""
+    key = blocks.c["run_id", "series", "attempt", "first_step"]
+    query = (
+        sa.select(*key, blocks.c.extremes, attempts.c.last_step)
+        .join_from(attempts, blocks, _in_history(blocks))
+        .where(attempts.c.run_id.in_(run_ids), blocks.c.series == name)
+        .order_by(blocks.c.attempt.desc(), blocks.c.first_step.desc())
+    )
+    found: dict[int, float | str] = {}
+    for row in sql.execute(query).all():
+        if row.run_id not in found and _last_of(row.extremes, name, index, MAX_INT) is not None:
+            own = {column.name: row._mapping[column] for column in key}
+            data = sql.execute(sa.select(blocks.c.points).filter_by(**own)).scalar_one()
+            if (value := _last_of(data, name, index, row.last_step)) is not None:
+                found[row.run_id] = value
+    return found
+
+
+def _tails(ids: _Ids, name: str, size: int) -> sa.Executable:
     """The end of what each attempt has in the history of a series, oldest attempt first."""
     other = blocks.alias()
     last = sa.select(sa.func.max(other.c.first_step)).where(_in_history(other), other.c.series == name)
@@ -148,6 +182,6 @@ def _tails(project: ProjectKey, name: str, size: int) -> sa.Executable:
     return (
         sa.select(attempts.c.run_id, attempts.c.last_step, tail)
         .join_from(attempts, blocks, own & (blocks.c.series == name))
-        .where(attempts.c.run_id.in_(_living(project)), blocks.c.first_step == last.scalar_subquery())
+        .where(attempts.c.run_id.in_(ids), blocks.c.first_step == last.scalar_subquery())
         .order_by(attempts.c.number)
     )

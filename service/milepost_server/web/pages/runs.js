@@ -1,34 +1,21 @@
 // A project's runs.
 
-import { link, remember } from "../address.js";
+import { link } from "../address.js";
 import { url } from "../api.js";
 import { fill, h } from "../dom.js";
-import { NOTHING, count } from "../format.js";
 import { every, follow } from "../live.js";
-import { sizeColumns, stateBadge, value, when } from "../parts/cells.js";
+import { projectFrame } from "../parts/header.js";
 import { picking } from "../parts/picking.js";
-import { table } from "../parts/table.js";
+import { columnsButton, pickedKeys, shownColumns } from "../parts/run-columns.js";
+import { runSearch } from "../parts/run-search.js";
 import { welcome } from "./welcome.js";
 
-const STATES = ["running", "finished", "failed", "cancelled", "lost"];
 const MOST_OVERLAID = 40;
-
-export const runColumns = (project) => [
-  { key: "name", title: "Run", cell: ({ name }) => h("a.name", { href: link([project, name]) }, name) },
-  { key: "state", title: "State", cell: (row) => stateBadge(row.state) },
-  { key: "step", title: "Last step", numeric: true, cell: (row) => count(row.step) },
-  { key: "loss", title: "Loss", numeric: true, cell: (row) => value(row.loss) },
-];
 
 export async function runsPage(view) {
   const { project } = view;
-  const option = (name) => h("option", { selected: name === view.query.get("state") }, name);
-  const state = h(
-    "select",
-    { "aria-label": "State", onchange: narrow },
-    h("option", { value: "" }, "Any state"),
-    STATES.map(option),
-  );
+  const [content, stored] = [h("div"), new Map()];
+  let runs = [];
   const picks = picking({
     key: (row) => row.name,
     label: (size) =>
@@ -45,57 +32,46 @@ export async function runsPage(view) {
       ),
     changed: () => list.show(),
   });
-  const checkpoint = ({ name, version, saved_at }) =>
-    version
-      ? [
-          h("a", { href: link([project, name, "checkpoints", version]) }, `@${version}`),
-          h("span.muted", " · ", when(saved_at)),
-        ]
-      : NOTHING;
-  const list = table({
+  const shown = () => shownColumns(project, runs, list.state.sort);
+  const list = runSearch(view, {
+    route: url`ui/projects/${project}/table`,
+    query: () => ({ column: pickedKeys() }),
     noun: "run",
+    none: "No run matches.",
     sort: "-heartbeat_at",
-    text: (row) => row.name,
-    keep: (row) => !state.value || row.state === state.value,
-    tools: [state, picks.button],
-    columns: () => [
-      picks.column(() => list.matching()),
-      ...runColumns(project),
-      { key: "saved_at", title: "Last checkpoint", numeric: true, cell: checkpoint },
-      ...sizeColumns(),
-      { key: "heartbeat_at", title: "Last seen", numeric: true, cell: (row) => when(row.heartbeat_at) },
-    ],
+    identify: (row) => row.name,
+    tools: [columnsButton(view, shown), picks.button],
+    columns: () => [picks.column(() => runs), ...shown()],
+    arrived(rows, hasNone) {
+      runs = rows;
+      addSizes();
+      if (hasNone) fill(content, welcome(project));
+      else if (list.element.parentNode !== content) content.replaceChildren(list.element);
+    },
   });
-  const content = h("div");
-  let [runs, stored] = [[], null];
 
-  function narrow() {
-    remember({ state: state.value });
-    list.change();
+  function addSizes() {
+    for (const run of runs) if (stored.has(run.name)) run.stored_bytes = stored.get(run.name);
   }
 
-  function show() {
-    if (!runs.length) return fill(content, welcome(project));
-    if (list.element.parentNode !== content) content.replaceChildren(list.element);
-    list.show(stored ? runs.map((run) => ({ ...run, stored_bytes: stored.get(run.name) ?? 0 })) : runs);
-  }
-
-  async function load() {
-    runs = await view.get(url`ui/projects/${project}/runs`);
-    show();
-  }
-
+  // What the runs store takes longer to work out, so it comes after them.
   async function measure() {
-    stored = new Map(Object.entries(await view.get(url`ui/projects/${project}/stored`)));
-    show();
+    const names = runs.map((run) => run.name);
+    if (!names.length) return;
+    const sizes = new Map(
+      Object.entries(await view.get(url`ui/projects/${project}/stored`, { name: names })),
+    );
+    for (const name of names) stored.set(name, sizes.get(name) ?? 0);
+    addSizes();
+    list.show();
   }
 
-  await load();
-  fill(view.main, h("div.title", h("h1", project)), content);
-  follow(view, load, every(5), { loaded: true });
+  await list.load();
+  projectFrame(view, content);
+  follow(view, list.load, every(5), { loaded: true });
   follow(view, measure, () =>
     runs
-      .map((run) => `${run.version}:${run.logical_bytes}`)
+      .map((run) => `${run.name}:${run.version}:${run.logical_bytes}`)
       .sort()
       .join(),
   );

@@ -13,6 +13,25 @@ export function showPlace(parts) {
   document.title = [...names.toReversed(), "Milepost"].join(" · ");
 }
 
+const TABS = { "": "Runs", "@best": "Best checkpoints", "@aliases": "Aliases" };
+const ADMIN_TABS = { "@webhooks": "Webhooks", "@tokens": "Tokens", "@audit": "Audit log" };
+
+export const mayWrite = ({ session, project }) => !session.reads.includes(project);
+
+// Fills the page with the project's name, its tabs and this content.
+export function projectFrame({ main, session, project, run = "" }, ...content) {
+  const oversees = session.oversees?.includes(project) ?? true;
+  const tab = ([part, name]) =>
+    h("a", { href: link([project, part].filter(Boolean)), "aria-current": part === run && "page" }, name);
+  const tabs = Object.entries({ ...TABS, ...(oversees && ADMIN_TABS) }).map(tab);
+  fill(
+    main,
+    h("div.title", h("h1", project)),
+    h("nav.tabs.project", { "aria-label": "Project" }, tabs),
+    content,
+  );
+}
+
 export function showAccount(session) {
   const signOut = () => attempt(new AbortController(), endSession);
   fill(
