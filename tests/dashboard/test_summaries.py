@@ -101,7 +101,7 @@ def test_the_table_sorts_by_any_column_and_filters(any_database, open_run, proje
     assert names(filter="TRIED team-c") == names(diverged="true") == names(**{"config.opt.lr": "auto"}) == "c"
     assert names(label="team-a", page=7) == "a"
     assert {get("table", **bad).status for bad in ({"sort": "config"}, {"where": "step > few"})} == {422}
-    assert get("table", column="last:acc").json()["items"][2]["last:acc"] == "NaN"
+    assert get("table", column="last:loss").json()["items"][2]["last:loss"] == "NaN"
     assert get("choices").json()["settings"] == ["opt.lr"]
     best = get("best", metric="acc", mode="max").json()["items"]
     assert [(entry["version"], entry["metrics"]["acc"]) for entry in best] == [(1, 0.9), (2, 0.5)]
