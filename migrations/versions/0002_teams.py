@@ -33,6 +33,17 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("run_id", "uid", name="pk_followers"),
         sa.ForeignKeyConstraint(["run_id"], ["runs.id"], "fk_followers_run_id", ondelete="CASCADE"),
     )
+    op.create_table(
+        "repeats",
+        sa.Column("run_id", _ID, nullable=False),
+        sa.Column("series", sa.Text, nullable=False),
+        sa.Column("attempt", sa.BigInteger, nullable=False, autoincrement=False),
+        sa.Column("last_step", sa.BigInteger, nullable=False, autoincrement=False),
+        sa.Column("first_step", sa.BigInteger, nullable=False),
+        sa.Column("spliced", sa.Boolean, nullable=False),
+        sa.PrimaryKeyConstraint("run_id", "series", "attempt", "last_step", name="pk_repeats"),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], "fk_repeats_run_id", ondelete="CASCADE"),
+    )
 
     op.add_column("objects", sa.Column("format", sa.Integer, nullable=False, server_default="1"))
     op.create_table(

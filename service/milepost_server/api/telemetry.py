@@ -27,9 +27,9 @@ from milepost_core.protocol.telemetry import (
 from milepost_server import memory
 from milepost_server.api import routing
 from milepost_server.api.access import Access, Caller
-from milepost_server.api.routing import RUN, Cursor, Limit, answer
+from milepost_server.api.routing import RUN, Cursor, Limit, answer, private
 from milepost_server.db.catalog.runs import RunKey
-from milepost_server.db.telemetry import messages, series
+from milepost_server.db.telemetry import messages, repeats, series
 from milepost_server.db.telemetry.series import View
 from milepost_server.usecases import reports
 
@@ -142,6 +142,12 @@ def list_metric_values(
 ) -> Response:
     """The history of one metric, in order of step."""
     return _read(caller, caller.run(project, run, "read"), name, ("value",), wanted)
+
+
+@router.get("/ui/projects/{project}/runs/{run}/repeats", include_in_schema=False)
+def list_repeats(caller: Caller, project: Name, run: Name) -> Response:
+    """For the dashboard, which marks steps that were logged again."""
+    return private(repeats.in_history(caller.database, caller.run(project, run, "read")))
 
 
 @router.post(RUN + "/messages", response_model=Received)

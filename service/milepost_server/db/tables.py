@@ -430,6 +430,18 @@ blocks = sa.Table(
     sa.Index(None, "run_id", "attempt", "last_step"),
 )
 
+# A span of steps whose values were replaced. It is `spliced` if older values go on after it.
+repeats = sa.Table(
+    "repeats",
+    metadata,
+    _owner("run_id", "runs", primary_key=True),
+    _required("series", sa.Text, primary_key=True),
+    _required("attempt", sa.BigInteger, primary_key=True, autoincrement=False),
+    _required("last_step", sa.BigInteger, primary_key=True, autoincrement=False),
+    _required("first_step", sa.BigInteger),
+    _required("spliced", sa.Boolean),
+)
+
 messages = _table(
     "messages",
     _owner("run_id", "runs"),

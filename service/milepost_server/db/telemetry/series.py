@@ -24,6 +24,7 @@ from milepost_server.db.database import Database
 from milepost_server.db.paging import batches
 from milepost_server.db.search import staleness
 from milepost_server.db.tables import attempts, blocks, entries
+from milepost_server.db.telemetry import repeats
 
 # The series of StepRecords. Every other series is a metric, and those have names.
 STEPS = ""
@@ -51,6 +52,9 @@ _TAKE_BLOCK = (
     .where(*_OF_SERIES, blocks.c.first_step == sa.bindparam("first"))
     .returning(blocks.c.points, blocks.c.uncopied_from)
 )
+_RESUMED_AT = sa.select(attempts.c.from_step).where(
+    attempts.c.run_id == sa.bindparam("run_id"), attempts.c.number == sa.bindparam("attempt")
+)
 
 
 @dataclass(frozen=True)
@@ -72,15 +76,32 @@ def write(database: Database, run: RunKey, attempt: int | None, batch: Mapping[s
     """Add points to series. One for a step that the attempt already has replaces it."""
     with database.write() as sql:
         attempt = runs.note_write(sql, run, attempt)
+        resumed_at = sql.scalar(_RESUMED_AT, {"run_id": run.id, "attempt": attempt}) if attempt > 1 else None
         may_be_new = False
         for name, points in batch.items():
             if len(points):
-                is_new = _merge(sql, {"run_id": run.id, "series": name, "attempt": attempt}, in_order(points))
+                is_new = _add(sql, run, name, attempt, in_order(points), resumed_at or 0)
                 may_be_new |= is_new and name != STEPS
         if may_be_new and len(metric_names(sql, run)) > MAX_METRICS:
             raise TooLarge(f"{run} would have over {MAX_METRICS:,} metrics; does a name hold the step?")
         note_change(sql, run.project.id, run.id, [name for name, points in batch.items() if len(points)])
         _wake_retention(sql, run, batch)
+
+
+def _add(sql: sa.Connection, run: RunKey, name: str, attempt: int, points: Points, resumed_at: int) -> bool:
+    """Store points, and note any values that they replace. True if the attempt had none of this series."""
+    key = {"run_id": run.id, "series": name, "attempt": attempt}
+    first, last = points["step"][[0, -1]].tolist()
+    # Before the step that the attempt resumed from, its points hide those of earlier attempts.
+    hidden = (
+        repeats.changed_steps(read(sql, run, name, View(first, min(last, resumed_at - 1))), points)
+        if first < resumed_at
+        else []
+    )
+    is_new, replaced = _merge(sql, key, points)
+    if changed := hidden + replaced:
+        repeats.note(sql, key, changed, last, max(last_step(sql, run, name) or 0, last))
+    return is_new
 
 
 def note_change(sql: sa.Connection, project_id: int, run_id: int, names: Collection[str]) -> None:
@@ -376,16 +397,18 @@ def _partial(rows: Sequence[Any], view: View) -> list[int]:
     return indexes
 
 
-def _merge(sql: sa.Connection, series: dict[str, Any], points: Points, is_copied: bool = False) -> bool:
+def _merge(
+    sql: sa.Connection, series: dict[str, Any], points: Points, is_copied: bool = False
+) -> tuple[bool, list[int]]:
     """Each new point joins the last block that starts at or before it, or else the first.
 
-    Only those blocks are rewritten. True if the series had none.
+    Only those blocks are rewritten. Returns whether the series had none, and the steps whose values changed.
     """
     steps = points["step"]
     near = sql.scalars(_NEAR_STARTS, series | {"first": int(steps[0]), "last": int(steps[-1])})
     firsts = sorted(near) or list(sql.scalars(_FIRST_START, series))
     groups = np.split(points, np.searchsorted(steps, firsts[1:]))
-    rows = []
+    rows, changed = [], []
     for first, group in zip(firsts or [None], groups, strict=True):
         if not len(group):
             continue
@@ -395,6 +418,7 @@ def _merge(sql: sa.Connection, series: dict[str, Any], points: Points, is_copied
             old = np.frombuffer(data, points.dtype)
             uncopied += [] if since is None else [since]
             appending = group["step"][0] > old["step"][-1]
+            changed += [] if appending else repeats.changed_steps(old, group)
             group = in_order(np.concatenate([old, group]))
         # Appending fills each block. An insertion splits one evenly, so that the next finds room.
         if first is None or appending:
@@ -403,7 +427,7 @@ def _merge(sql: sa.Connection, series: dict[str, Any], points: Points, is_copied
             parts = np.array_split(group, -(-len(group) // _BLOCK_POINTS))
         rows += [_block(part, min(uncopied, default=None)) | series for part in parts]
     sql.execute(sa.insert(blocks), rows)
-    return not firsts
+    return not firsts, changed
 
 
 def _as_records(points: Points) -> Points:
