@@ -3,21 +3,26 @@
 import { fill, h } from "./dom.js";
 import { sentence } from "./format.js";
 
+const RETRY_MS = 3000;
+
 const troubles = new Map();
+const retrying = new WeakSet();
+
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+// What is slow to load is loaded seldom, so that an open page cannot keep the service busy.
+const rest = (ms, started) => sleep(Math.min(Math.max(ms, 8 * (performance.now() - started)), 60_000));
 
 // Runs `load` now, unless it has `loaded`, and whenever `stamp` gives something new, until the page is left.
 export async function follow({ signal }, load, stamp, { loaded = false } = {}) {
   let seen = loaded ? stamp() : undefined;
   while (!signal.aborted) {
     const [now, started] = [stamp(), performance.now()];
-    let pause = 200;
     if (seen === undefined || (now !== seen && !document.hidden)) {
-      const done = await attempt({ signal }, load);
+      const done = await once({ signal }, load);
       seen = done ? now : NaN;
-      // What is slow to load is loaded seldom, so that an open page cannot keep the service busy.
-      pause = Math.max(done ? 1000 : 3000, 8 * (performance.now() - started));
-    }
-    await new Promise((resolve) => setTimeout(resolve, Math.min(pause, 60_000)));
+      await rest(done ? 1000 : RETRY_MS, started);
+    } else await sleep(200);
   }
 }
 
@@ -26,8 +31,15 @@ export function every(secs) {
   return () => Math.floor((performance.now() - start) / 1000 / secs);
 }
 
-// Whether `load` worked. If not, the reason shows until it next does.
-export async function attempt({ signal }, load) {
+// Whether `load` worked. If not, the reason shows until it next does. A read of a page's `view` that an outage
+// stopped is repeated until it works. An action, which passes only a signal, is left for the visitor to repeat.
+export async function attempt(view, load) {
+  const done = await once(view, load);
+  if (view.get && !done && !retrying.has(load)) retry(view, load);
+  return done;
+}
+
+async function once({ signal }, load) {
   try {
     await load();
     troubles.delete(load);
@@ -35,11 +47,24 @@ export async function attempt({ signal }, load) {
     if (signal.aborted) return false;
     if (error.status === 401) dispatchEvent(new CustomEvent("signedout", { detail: error.message }));
     else if (!("status" in error)) console.error(error);
-    troubles.set(load, error.message);
+    troubles.set(load, error);
   }
   showTroubles();
   return !troubles.has(load);
 }
+
+async function retry(view, load) {
+  const isDue = () => !view.signal.aborted && troubles.has(load) && isOutage(troubles.get(load));
+  retrying.add(load);
+  await sleep(RETRY_MS);
+  while (isDue()) {
+    const started = performance.now();
+    if (!(await once(view, load))) await rest(RETRY_MS, started);
+  }
+  retrying.delete(load);
+}
+
+const isOutage = (error) => "status" in error && !(error.status < 500 && error.status !== 429);
 
 export function forgetTroubles() {
   troubles.clear();
@@ -47,7 +72,7 @@ export function forgetTroubles() {
 }
 
 function showTroubles() {
-  const texts = [...new Set(troubles.values())];
+  const texts = [...new Set([...troubles.values()].map(({ message }) => message))];
   fill(
     document.getElementById("trouble"),
     texts.map((text) => h("p", sentence(text))),

@@ -18,7 +18,9 @@ export class Axis extends EventTarget {
 
   get range() {
     const from = this.from ?? this.extent[0];
-    return [from, Math.max(this.to ?? this.extent[1], from + 1)];
+    const to = this.to ?? this.extent[1];
+    // A single step stands in the middle.
+    return to > from ? [from, to] : [Math.max(from - 1, 0), from + 1];
   }
 
   get zoomed() {

@@ -1,13 +1,19 @@
 // A stack of charts on one step axis, with the controls for it.
 
+import { remember } from "../address.js";
 import { fill, h } from "../dom.js";
+import { count, counted } from "../format.js";
 import { empty } from "../parts/cells.js";
 import { Axis } from "./axis.js";
 import { panel } from "./panel.js";
-import { reader } from "./series.js";
+import { POINTS, reader } from "./series.js";
 
-const HINT =
-  "Drag to zoom, and double-click to zoom out. On a focused chart: ← → read values, + − zoom, Shift ← → pan, 0 shows all, Enter opens a checkpoint.";
+const HINTS = {
+  mouse:
+    "Drag to zoom, and double-click to zoom out. On a focused chart: ← → read values, + − zoom, Shift ← → pan, 0 shows all, Enter opens a checkpoint.",
+  touch: "Tap a chart to read its values, and drag sideways to zoom.",
+};
+const THINNED = ` A line of more than ${count(POINTS)} points shows the highs and lows of each stretch until you zoom in.`;
 const FILTER_FROM = 6;
 
 export function board(view, { tools = [], key, open } = {}) {
@@ -21,16 +27,31 @@ export function board(view, { tools = [], key, open } = {}) {
     type: "search",
     placeholder: "Filter metrics",
     "aria-label": "Filter metrics",
-    oninput: narrow,
+    value: view.query.get("metrics"),
+    oninput: () => {
+      remember({ metrics: filter.value });
+      narrow();
+    },
   });
-  const zoom = (label, sign, factor) =>
-    h("button", { "aria-label": label, onclick: () => axis.scale(factor) }, sign);
+  const [matches, none] = [h("span.muted"), h("div")];
+  const button = (label, sign, onclick) => h("button", { "aria-label": label, onclick }, sign);
+  const pans = [
+    button("Earlier steps", "←", () => axis.pan(-0.5)),
+    button("Later steps", "→", () => axis.pan(0.5)),
+  ];
   const controls = h(
     "div.tools",
     h("span.range", "Steps", ends[0], "to", ends[1]),
-    h("span.range", zoom("Zoom in", "+", 0.5), zoom("Zoom out", "−", 2), all),
+    h(
+      "span.range",
+      button("Zoom in", "+", () => axis.scale(0.5)),
+      button("Zoom out", "−", () => axis.scale(2)),
+      pans,
+      all,
+    ),
     tools,
     filter,
+    matches,
     key,
   );
   let marks = null;
@@ -42,11 +63,14 @@ export function board(view, { tools = [], key, open } = {}) {
   function narrow() {
     const word = filter.value.trim().toLowerCase();
     for (const { element, title } of panels.values()) element.hidden = !title.toLowerCase().includes(word);
+    const shown = [...panels.values()].filter(({ element }) => !element.hidden).length;
+    matches.textContent = word && `${count(shown)} of ${counted(panels.size, "chart")}`;
+    fill(none, !shown && empty(panels.size ? "No chart matches." : "No steps have been logged."));
   }
 
   function load() {
     for (const [index, input] of ends.entries()) input.placeholder = axis.extent[index];
-    all.disabled = !axis.zoomed;
+    for (const each of [all, ...pans]) each.disabled = !axis.zoomed;
     const read = reader(view, axis.range);
     return Promise.all([...panels.values()].map((each) => each.load(read)));
   }
@@ -59,15 +83,26 @@ export function board(view, { tools = [], key, open } = {}) {
   function show({ steps, charts, marks: fresh = null }) {
     marks = fresh;
     if (steps.length) axis.extent = [Math.min(...steps), Math.max(...steps)];
-    const elements = charts.map((chart) => {
-      const id = chart.metric ? `metric ${chart.metric}` : chart.title;
-      if (!panels.has(id)) panels.set(id, panel(view, axis, chart, { marks: () => marks, open }));
+    const wanted = new Map(
+      charts.map((chart) => [chart.metric ? `metric:${chart.metric}` : chart.title, chart]),
+    );
+    for (const [id, each] of panels) {
+      if (wanted.has(id)) continue;
+      each.stop();
+      each.element.remove();
+      panels.delete(id);
+    }
+    // Charts that are already there stay put, so that a new one disturbs neither the focus nor the scroll.
+    let next = stack.firstChild;
+    for (const [id, chart] of wanted) {
+      if (!panels.has(id)) {
+        panels.set(id, panel(view, axis, { id, ...chart }, { marks: () => marks, open }));
+        stack.insertBefore(panels.get(id).element, next);
+      }
       panels.get(id).describe(chart);
-      return panels.get(id).element;
-    });
-    if (!elements.length) fill(stack, empty("No steps have been logged."));
-    else if (elements.some((element) => element.parentNode !== stack)) stack.replaceChildren(...elements);
-    filter.hidden = charts.length < FILTER_FROM;
+      next = panels.get(id).element.nextSibling;
+    }
+    filter.hidden = charts.length < FILTER_FROM && !filter.value && filter !== document.activeElement;
     narrow();
     return load();
   }
@@ -85,5 +120,6 @@ export function board(view, { tools = [], key, open } = {}) {
     signal: view.signal,
   });
   showEnds();
-  return { element: h("div", h("section.card.board", controls, stack), h("p.muted.hint", HINT)), show, mark };
+  const hints = Object.entries(HINTS).map(([device, text]) => h(`p.muted.hint.${device}`, text, THINNED));
+  return { element: h("div", h("section.card.board", controls, stack, none), hints), show, mark };
 }

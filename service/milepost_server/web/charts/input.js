@@ -2,7 +2,8 @@
 
 import { h } from "../dom.js";
 
-const DRAG_PIXELS = 5;
+// How far a pointer may slip in a click, and how far from it a spike is found. A finger is less exact.
+const slack = (event) => (event.pointerType === "touch" ? 14 : 5);
 const KEY_STOPS = 100;
 
 export function steer(area, plot, axis, readout, open) {
@@ -17,22 +18,31 @@ export function steer(area, plot, axis, readout, open) {
     const box = area.getBoundingClientRect();
     const x = Math.min(Math.max(event.clientX - box.left, plot.area.left), plot.area.right);
     // Checkpoints are marked along the bottom edge.
-    const onMarks = Math.abs(event.clientY - box.top - plot.area.bottom) < 12;
-    return { x, checkpoint: onMarks && readout.checkpointAt(plot.stepAt(x)) };
+    const y = event.clientY - box.top;
+    const onMarks = Math.abs(y - plot.area.bottom) < 12;
+    return { x, y, checkpoint: onMarks && readout.checkpointAt(plot.stepAt(x)) };
+  }
+
+  function read(event, { x, y, checkpoint }) {
+    const spike = checkpoint
+      ? null
+      : readout.standout(plot.stepAt(x - slack(event)), plot.stepAt(x + slack(event)));
+    readout.show(spike ?? plot.stepAt(x), y);
   }
 
   function drop() {
     [start, band.hidden] = [null, true];
   }
 
-  on("pointerdown", (event, { x }) => {
+  on("pointerdown", (event, at) => {
     if (event.button) return;
-    start = x;
+    start = at.x;
     area.setPointerCapture(event.pointerId);
-    readout.show(plot.stepAt(x));
+    read(event, at);
   });
-  on("pointermove", (_, { x, checkpoint }) => {
-    readout.show(plot.stepAt(x));
+  on("pointermove", (event, at) => {
+    const { x, checkpoint } = at;
+    read(event, at);
     area.style.cursor = checkpoint ? "pointer" : "";
     if (start == null) return;
     const { top, bottom } = plot.area;
@@ -44,14 +54,18 @@ export function steer(area, plot, axis, readout, open) {
       height: `${bottom - top}px`,
     });
   });
-  on("pointerup", (_, { x, checkpoint }) => {
-    if (start != null && Math.abs(x - start) >= DRAG_PIXELS) {
+  on("pointerup", (event, { x, checkpoint }) => {
+    if (start != null && Math.abs(x - start) >= slack(event)) {
       axis.point(null);
       axis.zoom(plot.stepAt(Math.min(start, x)), plot.stepAt(Math.max(start, x)));
     } else if (start != null && checkpoint) open(checkpoint[0]);
     drop();
   });
-  on("pointercancel", drop);
+  // The finger has gone on to scroll the page.
+  on("pointercancel", () => {
+    drop();
+    axis.point(null);
+  });
   on("pointerleave", (event) => event.pointerType === "touch" || axis.point(null));
   on("blur", () => axis.point(null));
   on("dblclick", () => axis.zoom());
@@ -59,13 +73,10 @@ export function steer(area, plot, axis, readout, open) {
   function move(sign) {
     const [from, to] = plot.scene.range;
     const stride = Math.max(Math.round((to - from) / KEY_STOPS), 1);
-    readout.show(
-      axis.cursor == null
-        ? sign > 0
-          ? from
-          : to
-        : Math.min(Math.max(axis.cursor + sign * stride, from), to),
-    );
+    if (axis.cursor == null) return readout.show(sign > 0 ? from : to);
+    const next = Math.min(Math.max(axis.cursor + sign * stride, from), to);
+    const passed = sign > 0 ? [axis.cursor + 1, next] : [next, axis.cursor - 1];
+    readout.show(readout.standout(...passed) ?? next);
   }
 
   function enter() {

@@ -1,4 +1,4 @@
-// Draws what happened along the step axis: checkpoints, resumes, spikes and divergence.
+// Draws what happened along the step axis: checkpoints, resumes, steps logged again, spikes and divergence.
 
 import { h } from "../dom.js";
 import { color } from "./colors.js";
@@ -29,7 +29,7 @@ export function shadeDivergence(context, plot) {
 
 export function drawMarks(context, plot) {
   const { marks, lines, spikes } = plot.scene;
-  const { top, bottom } = plot.area;
+  const { left, right, top, bottom } = plot.area;
   const ink = Object.fromEntries(["accent", "muted", "bad", "warn"].map((name) => [name, color(name)]));
   const stroke = (paint, dash, trace) => {
     Object.assign(context, { strokeStyle: paint, lineWidth: 1.3 });
@@ -41,6 +41,13 @@ export function drawMarks(context, plot) {
     stroke(ink.muted, [4, 4], `M${x} ${top}V${bottom}`);
   for (const [x] of spread(plot, marks?.divergence ? [marks.divergence] : [], 0))
     stroke(ink.bad, [], `M${x} ${top}V${bottom}`);
+  for (const { first, last, spliced } of lines.flatMap((line) => line.repeats ?? [])) {
+    const [start, end] = [Math.max(plot.x(first), left), Math.min(plot.x(last), right)];
+    if (start <= end) stroke(ink.warn, [1.5, 2.5], `M${start} ${top}H${end}`);
+    // Where the new values meet the earlier ones.
+    const seams = [first > plot.scene.range[0] && first, spliced && last].filter((step) => step !== false);
+    for (const [x] of spread(plot, seams, 0, Number)) stroke(ink.warn, [1.5, 2.5], `M${x} ${top}V${bottom}`);
+  }
   for (const gone of [true, false]) {
     const saved = (marks?.checkpoints ?? []).filter((checkpoint) => checkpoint[2] === gone);
     context.fillStyle = gone ? `${ink.muted}66` : ink.accent;

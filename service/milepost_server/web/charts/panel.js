@@ -1,6 +1,8 @@
 // One chart with its heading. It loads only while it is near the screen, since a run may have hundreds.
 
+import { rememberAmong } from "../address.js";
 import { fill, h } from "../dom.js";
+import { count, listed } from "../format.js";
 import { attempt } from "../live.js";
 import { swatch } from "./colors.js";
 import { steer } from "./input.js";
@@ -11,9 +13,9 @@ import { readout } from "./readout.js";
 const WIDE = 300;
 const MOST_KEYED = 10;
 
-export function panel(view, axis, { title, metric }, { marks, open }) {
+export function panel(view, axis, { id, title, metric }, { marks, open }) {
   const canvas = h("canvas", { "aria-hidden": "true" });
-  const [key, note] = [h("span.key"), h("p.note")];
+  const [key, note, remarks] = [h("span.key"), h("p.note"), h("div.remarks")];
   const area = h(
     "div.plot",
     { tabindex: 0, role: "application", "aria-label": `Chart of ${title}` },
@@ -22,34 +24,62 @@ export function panel(view, axis, { title, metric }, { marks, open }) {
   );
   const log = h("input", { type: "checkbox", "aria-label": `Log scale for ${title}`, onchange: choose });
   const heading = h("figcaption", h("h3", title), key, h("label.check.muted", log, "Log scale"));
-  const element = h(metric ? "figure.panel.short" : "figure.panel", { "aria-busy": "true" }, heading, area);
+  const element = h(
+    metric ? "figure.panel.short" : "figure.panel",
+    { "aria-busy": "true" },
+    heading,
+    area,
+    remarks,
+  );
   const plot = new Plot(canvas);
   const values = readout(area, plot, axis);
   let chart, read, lines;
   // The visitor's own choice of scale, once they have made one.
-  let chosen;
-  let [visible, stale] = [false, false];
+  let chosen = ["log", "linear"].find((scale) => view.query.getAll(scale).includes(id));
+  let [visible, stale, stopped] = [false, false, false];
 
   function choose() {
-    chosen = log.checked;
+    chosen = log.checked ? "log" : "linear";
+    for (const scale of ["log", "linear"]) rememberAmong(scale, id, scale === chosen);
     draw();
   }
 
   function draw() {
-    if (!lines || view.signal.aborted) return;
-    log.checked = chosen ?? chart.log ?? isWide(lines);
-    plot.draw({ lines, range: axis.range, log: log.checked, marks: marks(), spikes: chart.spikes });
+    if (!lines || stopped) return;
+    const [low, high] = extremes(lines);
+    log.checked = chosen ? chosen === "log" : high > 0 && (chart.log ?? (low > 0 && high / low > WIDE));
+    plot.draw({
+      lines,
+      range: axis.range,
+      log: log.checked && high > 0,
+      marks: marks(),
+      spikes: chart.spikes,
+    });
     values.refresh();
     const drawn = lines.filter((line) => line.points.length);
     const named = drawn.filter((line) => !line.faint);
     fill(
       key,
       chart.keyed &&
-        named.length <= MOST_KEYED &&
-        named.map((line) => h("span", swatch(line.color), line.name)),
+        (named.length > MOST_KEYED
+          ? `${named.length} lines, named in the table above`
+          : named.map((line) => h("span", swatch(line.color), line.name))),
     );
-    note.textContent = drawn.length ? "" : "No values in these steps";
+    const hasFinite = low <= high;
+    note.textContent = hasFinite ? "" : `No ${drawn.length ? "finite " : ""}values in these steps`;
+    const unscaled =
+      high > 0
+        ? "A log scale has no place for values of 0 or less. They are drawn along the bottom."
+        : "No value here is above 0, so the scale is linear.";
+    fill(
+      remarks,
+      log.checked && low <= 0 && h("p", unscaled),
+      chart.without?.length > 0 && h("p", `Not logged by ${listed(chart.without)}.`),
+      named.flatMap((line) => (line.repeats ?? []).filter(inView).map((span) => repeated(span, line.run))),
+    );
   }
+
+  const inView = ({ first, last }) => first <= axis.range[1] && last >= axis.range[0];
 
   async function fetchLines() {
     const mine = read;
@@ -76,18 +106,32 @@ export function panel(view, axis, { title, metric }, { marks, open }) {
     { rootMargin: "300px" },
   );
   watcher.observe(element);
-  view.signal.addEventListener("abort", () => {
+
+  function stop() {
+    stopped = true;
     watcher.disconnect();
     plot.destroy();
-  });
+  }
+
+  view.signal.addEventListener("abort", stop);
   steer(area, plot, axis, values, open);
-  return { element, title, load, draw, describe: (fresh) => (chart = fresh) };
+  return { element, title, load, draw, stop, describe: (fresh) => (chart = fresh) };
 }
 
-function isWide(lines) {
+function repeated({ first, last, spliced }, run) {
+  const steps = first === last ? `step ${count(first)}` : `steps ${count(first)} to ${count(last)}`;
+  return h(
+    "p",
+    h("span.mark.repeat"),
+    `${run ? `Run ${run}` : "This run"} logged ${steps} again without resuming, which replaced the earlier values.`,
+    spliced && ` After step ${count(last)}, the curve is the earlier one.`,
+  );
+}
+
+function extremes(lines) {
   let [low, high] = [Infinity, -Infinity];
   for (const { value } of lines.flatMap((line) => line.points)) {
     if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
   }
-  return low > 0 && high / low > WIDE;
+  return [low, high];
 }

@@ -1,18 +1,30 @@
 // Draws lines with Chart.js.
 
+import { Problem } from "../api.js";
 import { count, number } from "../format.js";
 import { color, lineColor, lineDash } from "./colors.js";
 import { drawMarks, shadeDivergence } from "./marks.js";
 
-// The same for every chart, so that a step lies at the same place in all.
+// Only long labels need more, so a step mostly lies at the same place in all charts.
 const LABEL_WIDTH = 58;
 
+let [library, failures] = [null, 0];
+
 // It sets the global `Chart`. It is large, so pages without charts do not wait for it.
-export const loadLibrary = () => import("../chart.js");
+export function loadLibrary() {
+  // A browser remembers that an import failed, so each try needs an address of its own.
+  library ??= import(failures ? `../chart.js?try=${failures}` : "../chart.js").catch(() => {
+    [library, failures] = [null, failures + 1];
+    throw new Problem("the service cannot be reached");
+  });
+  return library;
+}
 
 export class Plot {
   #canvas;
   #chart = null;
+  // On a log scale, the height at which values of 0 or less are drawn, if there are any.
+  #floor = null;
   // What was last drawn: `lines`, `range`, `log`, `marks` and `spikes`.
   scene = null;
 
@@ -35,6 +47,7 @@ export class Plot {
 
   draw(scene) {
     this.scene = scene;
+    this.#floor = scene.log ? floorOf(scene.lines) : null;
     const data = { datasets: scene.lines.map((line) => this.#dataset(line)) };
     const options = this.#options(data);
     if (!this.#chart) {
@@ -54,12 +67,14 @@ export class Plot {
 
   destroy() {
     this.#chart?.destroy();
+    this.scene = null;
   }
 
   // The log scale is a linear one over logarithms, which stays sound over the hundreds of decades of a blow-up.
   #height(value) {
-    const height = this.scene.log ? Math.log10(value) : value;
-    return Number.isFinite(height) ? height : NaN;
+    if (!Number.isFinite(value)) return NaN;
+    if (!this.scene.log) return value;
+    return value > 0 ? Math.log10(value) : (this.#floor ?? NaN);
   }
 
   #dataset({ points, color: index, faint }) {
@@ -70,7 +85,7 @@ export class Plot {
     const paint = lineColor(index) + (faint ? "4d" : "");
     const data = points.map(({ step, value }) => ({ x: step, y: this.#height(value) }));
     const alone = (at) => !Number.isFinite(data[at - 1]?.y) && !Number.isFinite(data[at + 1]?.y);
-    const dotted = data.map((_, at) => (spacing > 5 || alone(at) ? 2.2 : 0));
+    const dotted = data.map((_, at) => (data.length === 1 ? 3.5 : spacing > 5 || alone(at) ? 2.2 : 0));
     return {
       data,
       borderColor: paint,
@@ -79,6 +94,8 @@ export class Plot {
       borderWidth: spacing > 2 ? 1.6 : 1.1,
       borderJoinStyle: "round",
       pointBorderWidth: 0,
+      // A point at the first or last step is drawn whole.
+      clip: 4,
       pointRadius: new Set(dotted).size > 1 ? dotted : dotted[0],
       order: faint ? 1 : 0,
     };
@@ -94,7 +111,9 @@ export class Plot {
       ticks: { color: color("muted"), font, padding: 8, maxRotation: 0, includeBounds: false, ...ticks },
     });
     const x = scale({ callback: count, precision: 0, maxTicksLimit: 12, autoSkipPadding: 24 });
-    const y = scale({ callback: (height, _, ticks) => label(height, ticks, log), maxTicksLimit: 7 });
+    const floor = this.#floor;
+    const callback = (height, _, ticks) => (height === floor ? "≤ 0" : label(height, ticks, log));
+    const y = scale({ callback, maxTicksLimit: 7, autoSkip: floor == null });
     return {
       animation: false,
       parsing: false,
@@ -112,8 +131,8 @@ export class Plot {
         y: {
           ...y,
           ...bounds(data),
-          afterFit: (axis) => (axis.width = LABEL_WIDTH),
-          afterBuildTicks: log ? roundTicks : undefined,
+          afterFit: (axis) => (axis.width = Math.max(axis.width, LABEL_WIDTH)),
+          afterBuildTicks: log ? (axis) => logTicks(axis, floor) : undefined,
         },
       },
     };
@@ -124,17 +143,38 @@ export class Plot {
 function bounds({ datasets }) {
   const heights = datasets.flatMap(({ data }) => data.map(({ y }) => y)).filter(Number.isFinite);
   if (!heights.length) return { min: 0, max: 1 };
-  const [low, high] = [Math.min, Math.max].map((pick) => heights.reduce((a, b) => pick(a, b)));
-  const margin = high / 10 - low / 10 || Math.abs(high) / 10 || 1;
-  return { min: low - margin, max: high + margin / 2 };
+  const [low, high] = span(heights);
+  const margin = high / 10 - low / 10;
+  if (margin) return { min: low - margin, max: high + margin / 2 };
+  const around = Math.abs(high) / 10 || 1;
+  return { min: low - around, max: high + around };
 }
 
-// With as few digits as tell the ticks apart.
+// Set apart from the lowest value that the scale can show.
+function floorOf(lines) {
+  const values = lines.flatMap(({ points }) => points.map(({ value }) => value)).filter(Number.isFinite);
+  if (values.every((value) => value > 0)) return null;
+  const [low, high] = span(values.filter((value) => value > 0).map(Math.log10));
+  return low - ((high - low) / 4 || 1);
+}
+
+const span = (numbers) => [Math.min, Math.max].map((pick) => numbers.reduce((a, b) => pick(a, b)));
+
+// With as few digits as put each label within a fiftieth of a grid line's spacing of its true place.
 function label(height, ticks, log) {
   const value = (each) => (log ? 10 ** each : each);
-  const distinct = (digits) =>
-    new Set(ticks.map((tick) => number(value(tick.value), digits))).size === ticks.length;
-  return number(value(height), [3, 4, 5].find(distinct) ?? 6);
+  const spacing = (ticks.at(-1).value - ticks[0].value) / (ticks.length - 1) || 0;
+  const tolerance = Math.abs(value(height) - value(height - spacing / 50));
+  let digits = 3;
+  while (digits < 17 && Math.abs(number(value(height), digits) - value(height)) > tolerance) digits++;
+  return number(value(height), digits);
+}
+
+function logTicks(axis, floor) {
+  roundTicks(axis);
+  if (floor == null) return;
+  const clear = floor + (axis.max - axis.min) / 8;
+  axis.ticks = [{ value: floor }, ...axis.ticks.filter(({ value }) => value > clear)];
 }
 
 // Round numbers, as many to a decade as fit. Within a narrow range, the evenly spaced ticks stay.

@@ -1,6 +1,6 @@
 // Fetches the points of lines. The service thins a long range to its extremes, and gives a short one raw.
 
-const POINTS = 1500;
+export const POINTS = 1500;
 
 // Lines that come from the same records share one request for as long as the reader is kept.
 export function reader({ get }, [from, to]) {
@@ -17,12 +17,25 @@ export function reader({ get }, [from, to]) {
     if (query.first_step > query.last_step) return [];
     const key = JSON.stringify([route, query]);
     if (!requests.has(key)) requests.set(key, get(route + (metric ? "/metrics/values" : "/steps"), query));
-    const { items } = await requests.get(key);
+    const { items } = await requests.get(key).catch((error) => {
+      // The next try must ask again.
+      requests.delete(key);
+      throw error;
+    });
     return items
       .filter((item) => item[field] != null)
       .map((item) => ({ step: item.step, value: Number(item[field]) }));
   };
 }
+
+// A run's timeline, and the spans of its steps that were logged again.
+export async function readTimeline({ get }, routes) {
+  const [timeline, repeats] = await Promise.all([get(`${routes.ui}/timeline`), get(`${routes.ui}/repeats`)]);
+  return { ...timeline, repeats };
+}
+
+export const repeatsOf = ({ repeats }, metric = null) =>
+  repeats.find((each) => each.metric === metric)?.spans;
 
 // The item whose step is closest, of items in order of step.
 export function nearest(items, step, stepOf = (item) => item.step) {

@@ -3,11 +3,13 @@
 import { link, remember } from "../address.js";
 import { board } from "../charts/board.js";
 import { legend } from "../charts/marks.js";
+import { readTimeline, repeatsOf } from "../charts/series.js";
 import { fill, h } from "../dom.js";
 import { follow } from "../live.js";
-import { snippet } from "../parts/snippet.js";
+import { stepSnippets } from "../parts/snippet.js";
 
 // A job that is often preempted leaves many attempts, and each costs a request for every chart.
+// Only this many are drawn unless all are asked for.
 const SUPERSEDED_SHOWN = 8;
 
 export async function chartsTab(view) {
@@ -16,13 +18,18 @@ export async function chartsTab(view) {
     checked: view.query.has("superseded"),
     onchange: toggle,
   });
-  const choice = h("label.check", superseded, `Show superseded attempts (the last ${SUPERSEDED_SHOWN})`);
+  const options = [
+    h("option", { value: "yes" }, `the last ${SUPERSEDED_SHOWN}`),
+    h("option", { value: "all", selected: view.query.get("superseded") === "all" }),
+  ];
+  const which = h("select", { "aria-label": "Which superseded attempts", onchange: toggle }, options);
+  const choice = h("span.range", h("label.check", superseded, "Show superseded attempts"), which);
   const open = (version) => location.assign(link([view.project, view.run, "checkpoints", version]));
   const charts = board(view, { tools: [choice], key: legend(), open });
   let timeline;
 
   function toggle() {
-    remember({ superseded: superseded.checked ? "yes" : null });
+    remember({ superseded: superseded.checked ? which.value : null });
     show();
   }
 
@@ -33,15 +40,19 @@ export async function chartsTab(view) {
   }
 
   function show() {
-    const faint = superseded.checked ? timeline.superseded.slice(-SUPERSEDED_SHOWN) : [];
+    const faint = superseded.checked
+      ? timeline.superseded.slice(which.value === "all" ? 0 : -SUPERSEDED_SHOWN)
+      : [];
     const steps = [...(timeline.history ?? []), ...faint.flatMap(({ first, last }) => [first, last])];
     if (!steps.length && !timeline.superseded.length) return fill(view.content, nothingLogged(view));
     if (!charts.element.isConnected) view.content.replaceChildren(charts.element);
     choice.hidden = !timeline.superseded.length;
+    which.hidden = !superseded.checked || timeline.superseded.length <= SUPERSEDED_SHOWN;
+    options[1].textContent = `all ${timeline.superseded.length}`;
 
     const history = { route: view.routes.v1 };
     const lines = (name, source, color = 0) => [
-      { ...history, ...source, name, color },
+      { ...history, ...source, name, color, repeats: repeatsOf(timeline, source.metric) },
       ...faint.map((span) => ({
         ...history,
         ...source,
@@ -53,7 +64,7 @@ export async function chartsTab(view) {
     ];
     const norms = [
       ...lines("raw", { field: "grad_norm" }, 1),
-      ...lines("clipped", { field: "grad_norm_clipped" }, 2).slice(0, 1),
+      { ...history, field: "grad_norm_clipped", name: "clipped", color: 2 },
     ];
     // A checkpoint saved a step after the last record belongs on the axis too.
     const saved = marks().checkpoints.map(([, step]) => step);
@@ -71,7 +82,7 @@ export async function chartsTab(view) {
   }
 
   async function load() {
-    timeline = await view.get(`${view.routes.ui}/timeline`);
+    timeline = await readTimeline(view, view.routes);
     await show();
   }
 
@@ -80,9 +91,8 @@ export async function chartsTab(view) {
   follow(view, () => charts.mark(marks()), view.analysis);
 }
 
-function nothingLogged({ project, run }) {
-  const python = `run.log_step(StepRecord(step, grad_norm=norm, loss=loss))
-run.log_metrics(step, {"val/accuracy": accuracy})`;
+function nothingLogged(view) {
+  const { project, run } = view;
   return h(
     "section.card.padded.welcome",
     h("h2", "No steps have been logged"),
@@ -92,6 +102,6 @@ run.log_metrics(step, {"val/accuracy": accuracy})`;
       h("a", { href: link([project, run, "checkpoints"]) }, "Its checkpoints"),
       " do not need them.",
     ),
-    snippet("In the training loop", python),
+    stepSnippets(view),
   );
 }
