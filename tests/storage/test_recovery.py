@@ -175,7 +175,7 @@ def test_an_old_backup_is_mended_without_reusing_a_version(
     recorder.record(weights(3), tags=["new"])
     recorder.delete(recorder.record(weights(4)).version)
     service.request("DELETE", f"/v1/projects/{project}/tokens/{token['id']}")
-    assert purge(service, project) == 4  # the project, the run and two entries
+    assert purge(service, project) == 9  # the project, the run, two entries and five audit events
     before = catalogue(service, project)
 
     copy_sqlite(tmp_path / "backup", database)
@@ -208,7 +208,8 @@ def test_records_have_the_fields_of_the_first_release_whatever_becomes_of_the_co
         return found
 
     added = {"holding", "contested", "job", "returned_to", "contact_at", "logged_metrics", "num_parts"}
-    added |= {"late_metrics"}
+    added |= {"late_metrics", "labels", "notes", "provenance", "created_by", "deleted_at", "alias_moves"}
+    added |= {"diverged_step", "diverged_attempt", "lost_at"}
     service, recorder = new_service(), RemoteCheckpointRecorder(open_run())
     recorder.tag(recorder.record(1).version, "good")
     assert len(shapes(RELEASED)) == 5
