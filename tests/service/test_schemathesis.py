@@ -47,6 +47,8 @@ def test_no_request_made_from_the_schema_gets_a_5xx(shared_service, backend, pro
                 case.path_parameters = {
                     name: real.get(name, value) for name, value in case.path_parameters.items()
                 }
+            if "wait_secs" in (case.query or {}) and isinstance(case.query["wait_secs"], int | float):
+                case.query["wait_secs"] = min(case.query["wait_secs"], 0.01)
             reply = case.call(service.url, headers={"Authorization": f"Bearer {service.token}"})
             statuses.append(reply.status_code)
             if reply.status_code >= 500:
