@@ -10,7 +10,8 @@ from typing import Any
 
 from milepost._catalog import Label, Selectors, selector
 from milepost._client import download
-from milepost._client.routes import RunClient
+from milepost._client.routes import RunClient, ServiceClient
+from milepost._client.settings import endpoint
 from milepost._distributed import joint, ranks
 from milepost._load import driver, resuming
 from milepost._session.connection import Connection
@@ -67,6 +68,12 @@ class RunHandle:
             self._client().address,
             self._connection.opened.id,
         )
+
+    @classmethod
+    def reading(cls, checkpoint: str) -> "RunHandle":
+        """The run of a checkpoint, which may be named by an alias, opened for reading."""
+        client, _ = ServiceClient(endpoint(None, None)).checkpoint(checkpoint)
+        return cls(ExperimentRun(str(client.address), mode="read"))
 
     @property
     def writable(self) -> bool:

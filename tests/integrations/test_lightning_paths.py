@@ -11,7 +11,7 @@ import pytest
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from milepost import DeserializeError, RemoteCheckpointRecorder
+from milepost import DeserializeError, Project, RemoteCheckpointRecorder
 from tests.integrations.crashing import Crash, crash
 from tests.integrations.test_lightning import bits, job, pytestmark
 
@@ -109,6 +109,18 @@ def test_load_from_checkpoint_gives_back_modules_functions_and_configs(job, open
     for missing in ("a/other.ckpt", "b/last.ckpt"):
         with pytest.raises(FileNotFoundError, match="milepost://"):
             job.Net.load_from_checkpoint(missing)
+
+
+def test_load_from_checkpoint_takes_an_alias(job, open_run, project, monkeypatch):
+    with open_run() as run:
+        train(job, job.trainer(run, max_epochs=1), job.Net(width=3))
+    Project(project).set_alias("production", f"{run.name}@latest")
+    monkeypatch.setattr(importlib.import_module("milepost.integrations.lightning.claims"), "everyone", [])
+    assert job.Net.load_from_checkpoint(f"milepost://{project}@production").hparams.width == 3
+    trainer = job.trainer(open_run("next"), max_epochs=2)
+    assert (
+        len(train(job, trainer, job.Net(width=3), ckpt_path=f"milepost://{project}@production").losses) == 3
+    )
 
 
 def test_hyperparameters_that_are_one_config_return_as_that(job, open_run):

@@ -7,7 +7,6 @@ from milepost.entry import reference
 from milepost.integrations.lightning import claims, reading
 from milepost.integrations.lightning.paths import Paths
 from milepost.integrations.lightning.urls import is_elsewhere, is_url
-from milepost.run import ExperimentRun
 
 
 def find(path: object) -> tuple[RunHandle, str] | None:
@@ -21,10 +20,10 @@ def find(path: object) -> tuple[RunHandle, str] | None:
             return paths.handle, reference(entry)
     if not (source := source or reading.stored_at(text)):
         return None
-    project, name = source.partition("/")[0], source.partition("@")[0]
+    project = source.partition("@")[0].partition("/")[0]
     # A run that is open may have a URL and a token that the environment lacks.
     handles = [each.handle for each in claims.everyone if each.handle.address.project == project]
-    handle = handles[-1] if handles else RunHandle(ExperimentRun(name, mode="read"))
+    handle = handles[-1] if handles else RunHandle.reading(source)
     handle.recorder.wait()
     return handle, source
 
