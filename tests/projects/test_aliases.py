@@ -1,6 +1,7 @@
 import concurrent.futures
 import contextlib
 import shutil
+import sqlite3
 from pathlib import Path
 
 import fsspec
@@ -171,3 +172,43 @@ def test_the_store_alone_restores_aliases_the_log_and_the_search(
     with pytest.raises(AuthError):
         team(token=guest["token"]).runs()
     assert service.cli("admin", "scrub").returncode == 0
+
+
+def test_a_damaged_journal_entry_sends_no_alias_to_another_checkpoint(
+    new_service, save, team, project, tmp_path
+):
+    service = new_service()
+    data, run = Path(service.env["MILEPOST_DATA_DIR"]), save("run", 1, 2).run
+    uid = run.info().id
+    run.finish()
+    for version in (1, 2):
+        team().set_alias("production", f"{project}/run@{version}")
+    service.kill()
+    for path in data.glob("milepost.db*"):
+        path.unlink()
+    records = data / "blobs/_milepost/records"
+    (last_move,) = records.glob("*--2-*")
+    last_move.write_bytes(b"damaged")
+    extracted = service.cli("admin", "extract", f"{project}@production", tmp_path / "out")
+    assert extracted.stdout.startswith(f"Wrote {project}/run@2")
+    for path in records.glob(f"*-{uid}-0-*"):  # the run loses its name
+        path.write_bytes(b"damaged")
+    service.cli("admin", "recover")
+    with contextlib.closing(sqlite3.connect(data / "milepost.db")) as sql:
+        assert sql.execute("SELECT retention_due_at FROM runs").fetchall() == [(None,)]
+    service.start()
+    save("run", 8, 9)
+    assert milepost.load(f"{project}@production")["w"][0] == 2
+    assert team().rollback_alias("production").checkpoint == f"{project}/recovered-{uid}@1"
+
+
+def test_a_follower_goes_on_in_a_project_that_was_made_anew(service, save, team, project):
+    save("old", 1, 2)
+    for version in (1, 2):
+        team().set_alias("production", f"{project}/old@{version}")
+    followed = team().follow_alias("production", timeout=20)
+    assert next(followed).run == f"{project}/old"
+    team().delete(force=True)
+    save("new", 1)
+    team().set_alias("production", f"{project}/new@1")
+    assert next(followed).run == f"{project}/new"

@@ -23,7 +23,7 @@ from milepost_core.format.journal import Subject
 from milepost_core.protocol.catalog import Selector
 from milepost_core.protocol.errors import CheckpointNotFound, IntegrityError, InvalidRequest, RunNotFound
 from milepost_core.protocol.references import Address
-from milepost_server.journal.survey import survey
+from milepost_server.journal.survey import audit_events, survey
 from milepost_server.storage.store import Store
 
 _log = logging.getLogger(__name__)
@@ -83,15 +83,11 @@ def checkpoints(store: Store, address: Address | None) -> tuple[list[Journaled],
 def alias_target(store: Store, project: str, alias: str) -> str:
     """The checkpoint that the alias names after the last of its moves in the audit log."""
     accounts, target = survey(store, run=""), None
-    for subject, account in sorted(accounts.items()):
-        owner = accounts.get(Subject(subject.project))
-        if subject.is_event and owner and (owner.fields or {}).get("name") == project:
-            if not (event := account.fields):
-                raise IntegrityError(
-                    f"the audit log of {project} is damaged, so name the run and the version"
-                )
-            if event["action"].startswith("alias.") and event["subject"] == alias:
-                target = event["details"]["checkpoint"]
+    for subject, account in accounts.items():
+        if subject == Subject(subject.project) and (account.fields or {}).get("name") == project:
+            for event in audit_events(accounts, subject.project):
+                if event["action"].startswith("alias.") and event["subject"] == alias:
+                    target = event["details"]["checkpoint"]
     if target is None:
         raise CheckpointNotFound(f"the store has no alias {project}@{alias}")
     return str(target)

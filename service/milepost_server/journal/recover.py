@@ -12,7 +12,7 @@ from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.journal import gaps, index, rebuild, replay
 from milepost_server.journal import inventory, telemetry, writer
 from milepost_server.journal.pairing import IDENTITY_KEY, STORE_IS_OLDER
-from milepost_server.journal.survey import survey
+from milepost_server.journal.survey import audit_events, survey
 from milepost_server.service import Service
 from milepost_server.storage.store import in_parallel
 
@@ -92,7 +92,6 @@ def _recover_project(service: Service, uid: str, accounts: dict[Subject, Account
     runs = {run: accounts.get(Subject(uid, run), Account([])) for run in saved}
     for run, account in sorted(runs.items(), key=lambda each: each[1].revisions[:1]):
         rebuild.run(service.database, key, run, account, saved[run], chunks_of)
-    events = [account.fields for subject, account in sorted(accounts.items()) if subject.is_event]
-    replay.audit_log(service.database, key, list(filter(None, events)))
+    replay.audit_log(service.database, key, audit_events(accounts, uid))
     gaps.settle(service.database, key, all_read=not any(account.damaged for account in accounts.values()))
     return key

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
+from typing import Any
 
 from milepost_core.format import journal
 from milepost_core.format.journal import Account, Subject
@@ -43,3 +44,13 @@ def _read(store: Store, account: Account) -> None:
             account.deleted = account.fields is None
             return
         account.damaged = True
+
+
+def audit_events(accounts: dict[Subject, Account], project: str) -> list[dict[str, Any]]:
+    """The events of a project's log that can be read, from their own entries or the project's, in order."""
+    repeated = (accounts.get(Subject(project), Account([])).fields or {}).get("alias_moves", [])
+    own = [
+        each.fields for subject, each in accounts.items() if subject.is_event and subject.project == project
+    ]
+    events = {event["number"]: event for event in (*repeated, *own) if event}
+    return [events[number] for number in sorted(events)]

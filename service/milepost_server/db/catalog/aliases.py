@@ -15,6 +15,7 @@ from milepost_server.db.catalog import entries, runs
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
 from milepost_server.db.database import Database, announce
+from milepost_server.db.journal import notes
 from milepost_server.db.paging import batches, page
 from milepost_server.db.tables import aliases
 from milepost_server.db.tables import audit_events as events
@@ -22,15 +23,18 @@ from milepost_server.db.tables import audit_events as events
 # The kind of topic that has a project's id as its key, and that changes when one of its aliases moves.
 TOPIC = "aliases"
 
-_WITH_MOVE = sa.select(aliases, *events.c["at", "by", "details"]).join(
-    events, (events.c.project_id == aliases.c.project_id) & (events.c.number == aliases.c.number)
+# The run's name comes from its row, since a recovery may have given it another than the log has.
+_WITH_MOVE = (
+    sa.select(aliases, events.c.by, tables.runs.c.name.label("run"), tables.entries.c.version)
+    .join_from(aliases, tables.entries)
+    .join(tables.runs)
+    .join(events, (events.c.project_id == aliases.c.project_id) & (events.c.number == aliases.c.number))
 )
-_IS_MOVE = events.c.action.in_(["alias.moved", "alias.removed"])
 
 
 def get(database: Database, project: ProjectKey, name: str) -> Alias:
     with database.glance() as sql:
-        return _describe(_row(sql, project, name) or _absent(project, name))
+        return _describe(project, _row(sql, project, name) or _absent(project, name))
 
 
 def target(database: Database, project: ProjectKey, name: str) -> tuple[Address, Selector]:
@@ -41,7 +45,7 @@ def listing(database: Database, project: ProjectKey, cursor: str | None, limit: 
     with database.read() as sql:
         own = _WITH_MOVE.where(aliases.c.project_id == project.id)
         rows, following = page(sql, own, aliases.c.name, cursor, limit)
-    return Page(list(map(_describe, rows)), following)
+    return Page([_describe(project, row) for row in rows], following)
 
 
 def history(
@@ -68,35 +72,36 @@ def move(database: Database, project: ProjectKey, name: str, wanted: AliasChange
         else:
             run, entry = _resolve(sql, project, wanted.checkpoint)
         if before and before.entry_id == entry.id:
-            return _describe(before)
+            return _describe(project, before)
         checkpoint, run_uid = f"{run}@{entry.version}", runs.row(sql, run).uid
         details = {"checkpoint": checkpoint, "previous": previous, "run_id": run_uid, "request_id": wanted.id}
-        apply(sql, audit.record(sql, project, "alias.moved", name, **details))
+        _change(sql, before, audit.record(sql, project, "alias.moved", name, **details))
         text = f"{project.name}@{name} now names {checkpoint}" + f", and no longer {previous}" * bool(
             previous
         )
         data = {"alias": name, "checkpoint": checkpoint, "previous": previous, "by": project.actor}
         webhooks.emit(sql, project, "alias.moved", lambda: webhooks.Message(f"{text}.", run.name, data))
-        return _describe(_row(sql, project, name))
+        return _describe(project, _row(sql, project, name))
 
 
 def remove(database: Database, project: ProjectKey, name: str, expected: str | None) -> None:
     with database.exclusive(project.id) as sql:
         before = _row(sql, project, name) or _absent(project, name)
         previous = _check_expected(project, name, before, expected)
-        apply(sql, audit.record(sql, project, "alias.removed", name, checkpoint=None, previous=previous))
+        event = audit.record(sql, project, "alias.removed", name, checkpoint=None, previous=previous)
+        _change(sql, before, event)
+
+
+def has_named(database: Database, project: ProjectKey, name: str, checkpoint: str) -> bool:
+    with database.read() as sql:
+        moves = sql.scalars(_moves(project, name).with_only_columns(events.c.details)).all()
+    return any(details["checkpoint"] == checkpoint for details in moves)
 
 
 def apply(sql: sa.Connection, event: Any) -> None:
     """Make the alias what an event of the log says. Recovery replays the log through this."""
     own = {"project_id": event.project_id, "name": event.subject}
     before = sql.execute(sa.delete(aliases).filter_by(**own).returning(aliases)).first()
-    if before:
-        released = sa.select(tables.entries.c.run_id).where(
-            tables.entries.c.id.in_([before.entry_id, before.previous_id])
-        )
-        living = sa.update(tables.runs).where(tables.runs.c.id.in_(released))
-        sql.execute(living.values(retention_due_at=time.time()))
     if found := _entry_of(sql, event):
         previous_id = before.entry_id if before else None
         moved = {
@@ -106,15 +111,17 @@ def apply(sql: sa.Connection, event: Any) -> None:
             "moved_at": event.at,
         }
         sql.execute(sa.insert(aliases).values(own | moved))
-    announce(sql, (TOPIC, event.project_id))
 
 
 def look(database: Database, project: ProjectKey, name: str, after: int) -> tuple[Alias | None, Hashable]:
-    """The alias if it has moved since that number; otherwise the mark to wait on."""
+    """The alias if it has moved since that number; otherwise the mark to wait on.
+
+    A lower number is news too: the project may have been deleted and made anew.
+    """
     mark = marks(database, [project.id]).get(project.id)
     with database.glance() as sql:
         found = _row(sql, project, name)
-    return (_describe(found), None) if found and found.number > after else (None, mark)
+    return (_describe(project, found), None) if found and found.number != after else (None, mark)
 
 
 def marks(database: Database, project_ids: Sequence[int]) -> dict[int, Hashable]:
@@ -130,6 +137,18 @@ def marks(database: Database, project_ids: Sequence[int]) -> dict[int, Hashable]
         }
 
 
+def _change(sql: sa.Connection, before: Any, event: Any) -> None:
+    apply(sql, event)
+    if before:
+        released = sa.select(tables.entries.c.run_id).where(
+            tables.entries.c.id.in_([before.entry_id, before.previous_id])
+        )
+        owners = sa.update(tables.runs).where(tables.runs.c.id.in_(released))
+        sql.execute(owners.values(retention_due_at=time.time()))
+    notes.note_project(sql, event.project_id)
+    announce(sql, (TOPIC, event.project_id))
+
+
 def _row(sql: sa.Connection, project: ProjectKey, name: str) -> Any:
     return sql.execute(_WITH_MOVE.where(aliases.c.project_id == project.id, aliases.c.name == name)).first()
 
@@ -139,7 +158,7 @@ def _absent(project: ProjectKey, name: str) -> Any:
 
 
 def _moves(project: ProjectKey, name: str) -> sa.Select[Any]:
-    return sa.select(events).filter_by(project_id=project.id, subject=name).where(_IS_MOVE)
+    return sa.select(events).filter_by(project_id=project.id, subject=name).where(notes.IS_ALIAS_MOVE)
 
 
 def _made_by(sql: sa.Connection, project: ProjectKey, name: str, request_id: str | None) -> Any:
@@ -150,7 +169,7 @@ def _made_by(sql: sa.Connection, project: ProjectKey, name: str, request_id: str
 
 def _check_expected(project: ProjectKey, name: str, row: Any, expected: str | None) -> str | None:
     """Returns the checkpoint that the alias names now."""
-    now: str | None = row.details["checkpoint"] if row else None
+    now = _describe(project, row).checkpoint if row else None
     if expected not in (None, NOWHERE):
         address, selector = parse_checkpoint(str(expected))
         if selector.version is None:
@@ -166,7 +185,7 @@ def _resolve(sql: sa.Connection, project: ProjectKey, reference: str) -> tuple[R
     if reference.partition("@")[0].partition("/")[0] != project.name:
         raise InvalidRequest(f"an alias names a checkpoint of its own project, as in {project.name}/RUN@12")
     if other := parse_alias(reference):
-        reference = (_row(sql, project, other[1]) or _absent(project, other[1])).details["checkpoint"]
+        reference = _describe(project, _row(sql, project, other[1]) or _absent(project, other[1])).checkpoint
     address, selector = parse_checkpoint(reference)
     run = runs.find_in(sql, address)
     return run, entries.find(sql, run, selector)
@@ -176,9 +195,9 @@ def _before_last_move(sql: sa.Connection, project: ProjectKey, name: str) -> tup
     moves = sql.execute(_moves(project, name).order_by(events.c.number.desc()).limit(2)).all()
     if len(moves) < 2 or not (checkpoint := moves[1].details["checkpoint"]):
         raise Conflict(f"{project.name}@{name} named no checkpoint before its last move", "no_rollback")
-    if not _entry_of(sql, moves[1]):
+    if not (found := _entry_of(sql, moves[1])):
         raise CheckpointNotFound(f"{checkpoint}, which {project.name}@{name} named before, has been deleted")
-    return _resolve(sql, project, checkpoint)
+    return _resolve(sql, project, f"{project.name}/{found.name}@{found.version}")
 
 
 def _entry_of(sql: sa.Connection, event: Any) -> Any:
@@ -187,9 +206,9 @@ def _entry_of(sql: sa.Connection, event: Any) -> Any:
         return None
     run, version = tables.runs.c, parse_checkpoint(event.details["checkpoint"])[1].version
     own = run.project_id == event.project_id, run.uid == event.details["run_id"], run.name.is_not(None)
-    query = sa.select(tables.entries.c.id).filter_by(version=version).join(tables.runs).where(*own)
-    return sql.execute(query).first()
+    query = sa.select(*tables.entries.c["id", "version"], run.name).join_from(tables.entries, tables.runs)
+    return sql.execute(query.where(*own, tables.entries.c.version == version)).first()
 
 
-def _describe(row: Any) -> Alias:
-    return Alias(row.name, row.details["checkpoint"], row.at, row.by, row.number)
+def _describe(project: ProjectKey, row: Any) -> Alias:
+    return Alias(row.name, f"{project.name}/{row.run}@{row.version}", row.moved_at, row.by, row.number)

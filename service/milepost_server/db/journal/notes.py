@@ -29,6 +29,7 @@ from milepost_server.db.tables import (
 
 # What a project's journal entry waits for in place of a run.
 NO_RUN = 0
+IS_ALIAS_MOVE = audit_events.c.action.in_(["alias.moved", "alias.removed"])
 
 # Every other column is a field of the stored format, and must keep its name there if it is ever renamed.
 _LOCAL_COLUMNS = {
@@ -59,10 +60,18 @@ _VERSION_RANGES = sa.select(sa.func.min(_RANKED.c.version), sa.func.max(_RANKED.
 
 
 def note_project(sql: sa.Connection, project_id: int) -> None:
-    """With the ids of revoked tokens, which an old backup would otherwise bring back."""
+    """With the ids of revoked tokens, which an old backup would otherwise bring back.
+
+    It also repeats each alias's last move. Were the only copy lost, the alias would name an older checkpoint.
+    """
     row = sql.execute(sa.select(projects).filter_by(id=project_id)).one()
     revoked = sa.select(tokens.c.uid).filter_by(project_id=project_id).where(tokens.c.revoked_at > 0)
-    _queue(sql, NO_RUN, {Subject(row.uid): _fields(row) | {"revoked_tokens": list(sql.scalars(revoked))}})
+    own = audit_events.c.project_id == project_id
+    last = sa.select(sa.func.max(audit_events.c.number)).where(own, IS_ALIAS_MOVE)
+    numbers = last.group_by(audit_events.c.subject).correlate(None)
+    moves = sql.execute(sa.select(audit_events).where(own, audit_events.c.number.in_(numbers))).all()
+    more = {"revoked_tokens": list(sql.scalars(revoked)), "alias_moves": list(map(_fields, moves))}
+    _queue(sql, NO_RUN, {Subject(row.uid): _fields(row) | more})
 
 
 def note_event(sql: sa.Connection, project_uid: str, row: Any) -> None:
