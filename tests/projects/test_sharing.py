@@ -48,6 +48,28 @@ def test_a_job_forks_from_a_shared_project(any_database, save, team, project, ne
     assert len(Project(own, token=token["token"]).runs()) == 1
 
 
+def test_a_fork_restarts_without_its_parents_project_but_not_as_anothers_fork(
+    service, save, team, project, new_token
+):
+    save("base", 1, 2)
+    for version, alias in enumerate(("llama", "mistral"), 1):
+        team().set_alias(alias, f"{project}/base@{version}")
+    token = new_token(service, "write", of=f"{project}-own", also={project: "read"})["token"]
+
+    def start(parent, name="tuned"):
+        with ExperimentRun(f"{project}-own/{name}", parent=f"{project}{parent}", token=token) as run:
+            return run.info().parent
+
+    assert start("@llama") == f"{project}/base@1"
+    with pytest.raises(Conflict, match="is a fork of"):
+        start("@mistral")
+    team().delete(force=True)
+    assert start("@llama") == start("/base@latest") == f"{project}/base@1"
+    for parent in ("@llama", "/base@1"):
+        with pytest.raises(AuthError):
+            start(parent, "new")
+
+
 def test_nobody_gives_a_role_in_a_project_that_is_not_theirs(service, project, new_token):
     mine, theirs = new_token(service, "admin"), new_token(service, "admin", of=f"{project}-b")
     body = {"role": "read", "also": {f"{project}-b": "read"}}
@@ -153,15 +175,24 @@ def test_a_run_records_where_it_came_from(service, project, tmp_path, monkeypatc
         "--login hf_SECRETabcdefghijklmnop",
         "--notify https://hooks.slack.com/services/SECRET",
         "--x SECRET-of-the-environment",
+        "--api-keys SECRET",
+        "--hf_token_write SECRET",
+        "--opts wandb.api_key SECRET",
+        "--db postgres://user:a/SECRET@host/name",
+        "--notify https://discord.com/api/webhooks/1/SECRET",
+        "--x eyJhbGciOiJIUzI1NiJ9.e30.SECRET",
+        r"""--options {"password":"a\"SECRET"}""",
+        ["--header", "Authorization: token SECRET"],
+        ["-c", "python train.py --token SECRET"],
     ],
 )
 def test_secrets_in_arguments_are_hidden(line, monkeypatch):
     monkeypatch.setenv("MY_SERVICE_KEY", "SECRET-of-the-environment")
-    assert "SECRET" not in str(without_secrets(line.split()))
+    assert "SECRET" not in str(without_secrets(line.split() if isinstance(line, str) else line))
 
 
 def test_other_arguments_stay():
     line = "train.py --tokenizer gpt2 --max_tokens=5 --pad_token <pad> --use-auth --lr 0.1"
-    line += " hf_trainer_sharded_example.py"
+    line += " hf_trainer_sharded_example.py milepost://p/run@1 http://host:80/a@b monkey island"
     assert without_secrets(line.split()) == line.split()
     assert len(without_secrets(["a" * 20_000] * 5)) == 2

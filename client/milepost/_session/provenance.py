@@ -22,21 +22,27 @@ _GIT_SECS = 2
 _COMMAND_BYTES, _MAX_LIBRARIES, _MAX_VERSION = 24_000, 300, 40
 # `--hf-token` and `apiKey` are secrets, and `--tokenizer`, `--max_tokens` and `--pad_token` are not.
 _SECRET_NAME = (
-    r"[\w.+-]{0,100}?(?:(?<!pad[_-])(?<![be]os[_-])(?<!unk[_-])token|key|secret|pass(?:word|wd|phrase)?|pwd"
-    r"|credentials?|auth(?:orization)?|dsn|webhook)(?:[_.-](?:id|url|value))?"
+    r"[\w.+-]{0,100}?(?:(?<!pad[_-])(?<![be]os[_-])(?<!unk[_-])token|(?:api|access|secret)[_-]?keys|key|secrets?"
+    r"|pass(?:words?|wd|phrase)?|pwd?|credentials?|creds|auth(?:orization)?|cookie|dsn|webhook|sas|jwt)"
+    r"(?:[_.-]?(?:id|url|value|str|string|header|read|write|b64|base64|\d{1,2}))?"
 )
-_SECRET_FLAG = re.compile(rf"--?{_SECRET_NAME}", re.IGNORECASE)
-_SECRET_PAIR = re.compile(rf"(?s)([-+]*{_SECRET_NAME}=).+", re.IGNORECASE)
-# The first group of each stays, and the rest is hidden.
+_SECRET_FLAG = re.compile(_SECRET_NAME, re.IGNORECASE)
+_SECRET_PAIR = re.compile(rf"(?s)({_SECRET_NAME}=).+", re.IGNORECASE)
+_VALUE = r"""(?:"(?:[^"\\]|\\.)*"|'[^']*'|[^\s,}]+)"""
+# The first group of each stays, and the rest is hidden. Each has a bound or an anchor that keeps it linear.
 _SECRET_PARTS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"(://)[^/\s]+(?=@)",
-        r"(://[^\s?]+\?)\S+",
-        r"(hooks\.slack\.com/)\S+",
+        r"(://)(?:[^/\s]+|[^/\s:]+:(?!\d+/)(?:(?!://)\S){1,200})(?=@)",
+        r"(://(?:(?!://)[^\s?])+\?)\S+",
+        r"(hooks\.slack\.com/|discord(?:app)?\.com/api/webhooks/)\S+",
         r"(\b(?:bearer|basic) )\S+",
-        rf"""((?<![\w.+-]){_SECRET_NAME}["']?\s*[:=]\s*)(?:"[^"]*"|'[^']*'|[^\s,}}]+)""",
-        r"(?<![a-z0-9])((?:mp|hf|gh[pousr]|github_pat)_|sk-|glpat-|xox\w-|AKIA|ASIA)(?=[\w-]{16})(?-i:(?=[\w-]*[A-Z]))[\w-]+",
+        r"(\b(?:authorization|cookie):\s*)[^\n'\"]+",
+        r"(?s)(PRIVATE KEY-----).+",
+        rf"""((?<![\w.+-]){_SECRET_NAME}["']?\s*[:=]\s*){_VALUE}""",
+        rf"((?<!\S)-{_SECRET_NAME} +)(?!--){_VALUE}",
+        r"(?<![a-z0-9])((?:mp|hf|gh[pousr]|github_pat|whsec|wandb_v1)_|sk-|glpat-|xox\w-|(?-i:AKIA|ASIA|AIza|eyJ))"
+        r"(?=[\w-]{16})(?-i:(?=[\w-]{0,60}[A-Z]))[\w.-]+",
     )
 ]
 
@@ -54,15 +60,14 @@ def collect() -> Provenance:
 
 def without_secrets(arguments: Sequence[str]) -> list[str]:
     """It goes by an option's name, by a value's form, and by the values of secret variables."""
-    known = [
-        value for name, value in os.environ.items() if len(value) >= 8 and _SECRET_FLAG.fullmatch(f"-{name}")
-    ]
+    known = [value for name, value in os.environ.items() if len(value) >= 8 and _SECRET_FLAG.fullmatch(name)]
     kept: list[str] = []
     room = _COMMAND_BYTES
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if (room := room - len(ascii(argument))) < 0 or len(kept) == 999:
             return [*kept, "..."]
-        if _SECRET_FLAG.fullmatch(before) and not argument.startswith("--"):
+        is_option = not before.isalnum()  # some programs take settings as `wandb.api_key VALUE`
+        if is_option and _SECRET_FLAG.fullmatch(before) and not argument.startswith("--"):
             argument = HIDDEN
         elif pair := _SECRET_PAIR.fullmatch(argument):
             argument = pair[1] + HIDDEN

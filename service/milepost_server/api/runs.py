@@ -1,6 +1,7 @@
 """Routes for runs, their attempts and their retention."""
 
 import dataclasses
+import functools
 
 from fastapi import Response
 
@@ -18,7 +19,7 @@ from milepost_core.protocol.catalog import (
     Verdict,
 )
 from milepost_core.protocol.fields import Name
-from milepost_core.protocol.references import Address, parse_alias, parse_checkpoint
+from milepost_core.protocol.references import Address
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import RUN, Cursor, Limit, answer, done
@@ -37,9 +38,8 @@ def open_run(caller: Caller, project: Name, run: Name, body: RunSettings | None 
         caller.run(project, run, "write")
     key, settings = caller.project(project, "write", create=True), body or RunSettings()
     if settings.parent is not None:
-        alias = parse_alias(settings.parent)
-        caller.bearer().require(alias[0] if alias else parse_checkpoint(settings.parent)[0].project, "read")
-        parent = forks.parent(caller.database, Address(project, run), settings.parent)
+        require_reader = functools.partial(caller.bearer().require, role="read")
+        parent = forks.parent(caller.database, Address(project, run), settings.parent, require_reader)
         settings = dataclasses.replace(settings, parent=parent)
     lease_secs = caller.service.settings.lease_secs
     opened, created = holders.open_run(caller.database, key, run, caller.job, settings, lease_secs)
@@ -90,6 +90,7 @@ def release_run(caller: Caller, project: Name, run: Name) -> Response:
 def start_attempt(caller: Caller, project: Name, run: Name, body: NewAttempt) -> Response:
     """Resume or rewind. Whatever earlier attempts wrote past the starting point is superseded."""
     key = caller.run(project, run, "write")
+    alerts.judge_runs(caller.database, [key.id])  # a job may go back within moments of diverging
     attempt = holders.start_attempt(caller.database, key, body, caller.service.settings.lease_secs)
     # A start in a run without checkpoints has superseded none, and need not wait for the store.
     (writer.flush if runs.has_saved(caller.database, key) else writer.try_flush)(caller.service, key.id)
