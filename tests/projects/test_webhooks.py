@@ -1,14 +1,19 @@
+import contextlib
 import http.server
 import json
 import math
 import os
+import socket
 import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from standardwebhooks import Webhook
 
 from milepost import AuthError, InvalidRequest, StepRecord
+from milepost_server.usecases import calling
 from tests.rig import forking
 from tests.rig.waiting import eventually
 
@@ -74,11 +79,19 @@ def test_every_event_arrives_signed_and_as_text(backend, shared_service, receive
 
 def test_replicas_announce_a_divergence_and_a_lost_job_once(new_service, receiver, save, team, project):
     env = HOSTS | {"MILEPOST_LEASE_SECS": "2", "MILEPOST_PUBLIC_URL": "https://milepost.test/"}
-    first = new_service("postgres-minio", **env)
+    first = new_service("postgres-minio", MILEPOST_GC_INTERVAL_SECS="0", **env)
     new_service(**{name: value for name, value in first.env.items() if "_DIR" not in name})
     team().add_webhook(receiver.url, events=["run.diverged", "run.lost"])
     dying = "import milepost, os; milepost.RemoteCheckpointRecorder().record(1); os._exit(1)"
     forking.run([sys.executable, "-c", dying], env=os.environ | {"MILEPOST_RUN": f"{project}/dead"})
+    # One job displaces another that lives on, and then both die.
+    for job, method, path, body in [
+        ("first", "PUT", "", {}),
+        ("second", "POST", "/attempts", {"resumes": True}),
+        ("first", "POST", "/heartbeat", {"attempt": 1}),
+    ]:
+        address = f"/v1/projects/{project}/runs/contested{path}"
+        assert first.request(method, address, json=body, headers={"Milepost-Job": job}).status < 300
     recorder = save("run", 0.5)
 
     def diverge(step):
@@ -97,8 +110,9 @@ def test_replicas_announce_a_divergence_and_a_lost_job_once(new_service, receive
     diverge(2)
     recorder.run.finish()
     eventually(lambda: told("run.lost", "dead") and len(told("run.diverged", "run")) >= 2)
+    eventually(lambda: told("run.lost", "contested"))
     metrics = first.request("GET", "/metrics").data.decode()
-    assert "milepost_diverged_runs 1.0" in metrics and "milepost_lost_runs 1.0" in metrics
+    assert "milepost_diverged_runs 1.0" in metrics and "milepost_lost_runs 2.0" in metrics
     (lost,) = told("run.lost", "dead")
     assert (lost["last_healthy"], lost["link"]) == (
         f"{project}/dead@1",
@@ -153,3 +167,35 @@ def test_only_an_admin_adds_one_and_only_for_a_listed_host(
     assert secret not in service.cli("webhook", "list", project, "--json").stdout
     team().remove_webhook(receiver.url)
     assert team().webhooks() == [] and receiver.calls == []
+
+
+def test_a_divergence_is_announced_though_the_job_goes_back_at_once(shared_service, receiver, save, team):
+    shared_service("sqlite-folder", **HOSTS)
+    team().add_webhook(receiver.url, events="run.diverged")
+    recorder = save("run", 0.5)
+    recorder.run.log_step(StepRecord(2, 1.0, loss=math.nan))
+    recorder.run.flush()
+    recorder.resume({"w": None}, healthy=True)
+    assert [each["data"]["step"] for each in eventually(receiver.events)] == [2]
+
+
+def test_a_receiver_that_drips_is_cut_off_and_its_url_is_not_logged(monkeypatch, caplog):
+    monkeypatch.setattr(calling, "_ANSWER_SECS", 0.2)
+    monkeypatch.setattr(calling, "_CONNECT_SECS", 0.2)
+    # No single read times out, however busy the machine is.
+    monkeypatch.setattr(calling.urllib3, "Timeout", lambda **_: 60)
+
+    def drip(listener):
+        with listener.accept()[0] as connection, contextlib.suppress(OSError):
+            connection.sendall(b"HTTP/1.1 500 Sorry\r\nmalformed\r\n")
+            while True:
+                connection.sendall(b"x")
+                time.sleep(0.01)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=drip, args=[listener], daemon=True)).start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/hush-hush"
+        hook, delivery = SimpleNamespace(url=url, secret=""), SimpleNamespace(uid="msg_1", body=b"{}")
+        assert calling.send(hook, delivery, ["127.0.0.1"])
+        thread.join()
+    assert "hush-hush" not in caplog.text

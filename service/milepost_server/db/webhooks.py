@@ -18,7 +18,7 @@ from milepost_core.protocol.catalog import Page
 from milepost_core.protocol.errors import NotFound, TooLarge
 from milepost_core.protocol.webhooks import AddedWebhook, EventType, FailedDelivery, NewWebhook, Webhook
 from milepost_server.db import audit
-from milepost_server.db.catalog.projects import ProjectKey
+from milepost_server.db.catalog.projects import ProjectKey, require_living
 from milepost_server.db.database import PROJECT, Database
 from milepost_server.db.paging import page
 from milepost_server.db.tables import deliveries, webhooks
@@ -27,6 +27,8 @@ _MAX_WEBHOOKS = 50
 # Far longer than a try takes. If the process that took a message dies, another sends it after this long.
 _CLAIM_SECS = 30
 _FAILURES_KEPT_SECS = 30 * 86400
+# These go ahead of whatever else waits for a slow receiver.
+_URGENT = ("run.diverged", "run.lost")
 _OF_PROJECT = sa.select(webhooks).filter_by(project_id=sa.bindparam("project_id"))
 
 
@@ -42,6 +44,7 @@ class Message:
 def add(database: Database, project: ProjectKey, wanted: NewWebhook, service_url: str) -> AddedWebhook:
     events = [each for each in typing.get_args(EventType) if wanted.events is None or each in wanted.events]
     with database.shared(project.id, PROJECT) as sql:
+        require_living(sql, project)
         others = sql.execute(_OF_PROJECT, {"project_id": project.id}).all()
         change: Any = sa.update(webhooks).filter_by(project_id=project.id, url=wanted.url)
         if all(each.url != wanted.url for each in others):
@@ -95,7 +98,7 @@ def emit(sql: sa.Connection, project: ProjectKey, kind: EventType, make: Callabl
     """`make` is called only if a webhook wants the event."""
     if hooks := [row for row in sql.execute(_OF_PROJECT, {"project_id": project.id}) if kind in row.events]:
         message, now = make(), time.time()
-        shared = {"type": kind, "created_at": now, "due_at": now, "tries": 0}
+        shared = {"type": kind, "created_at": now, "due_at": 0 if kind in _URGENT else now, "tries": 0}
         rows = [
             shared
             | {

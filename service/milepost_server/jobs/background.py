@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from milepost_core.protocol.errors import ServiceUnavailable
 from milepost_server import metrics
-from milepost_server.db.catalog import alerts
+from milepost_server.db.catalog import alerts, holders, runs
 from milepost_server.db.search import summaries, terms
 from milepost_server.jobs.collect import collect
 from milepost_server.jobs.webhooks import dispatch
@@ -70,7 +70,10 @@ def _collect(service: Service) -> None:
 
 def _watch(service: Service) -> None:
     service.pairing.require()
-    alerts.find_lost(service.database, service.settings.lease_secs)
+    # After the service's own outage, jobs first get time to be heard again.
+    if time.time() >= service.database.back_at + runs.RECONNECT_SECS:
+        holders.settle_contested(service.database, service.settings.lease_secs)
+        alerts.find_lost(service.database, service.settings.lease_secs)
     alerts.judge(service.database)
 
 

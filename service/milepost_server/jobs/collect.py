@@ -35,6 +35,7 @@ def collect(service: Service) -> Collected:
     service.pairing.check()
     service.pairing.require()
     writer.flush(service)
+    holders.settle_contested(database, service.settings.lease_secs)
     failures = []
     for project in collection.with_work(database):
         try:
@@ -54,7 +55,6 @@ def collect(service: Service) -> Collected:
 
 
 def _collect_project(service: Service, project: ProjectKey, total: Collected) -> None:
-    holders.settle_contested(service.database, project, service.settings.lease_secs)
     with contextlib.suppress(RunNotFound):
         joining.settle_silent(service, project)
     for run in retention.due(service.database, project):

@@ -1,11 +1,15 @@
 """Calls a webhook, with a signature as Standard Webhooks specifies."""
 
 import base64
+import contextlib
 import hmac
+import logging
+import socket
+import threading
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import urllib3
@@ -14,7 +18,10 @@ from urllib3.util import Url, parse_url
 from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.proxies import is_exempt
 
-_TIMEOUT = urllib3.Timeout(connect=5, read=10)
+_CONNECT_SECS, _ANSWER_SECS = 5, 10
+
+# Its warning of a malformed header quotes the URL, which is a secret.
+logging.getLogger("urllib3.connection").setLevel(logging.ERROR)
 
 
 def allowed(url: str, hosts: Collection[str]) -> Url:
@@ -48,10 +55,11 @@ def send(hook: Any, delivery: Any, hosts: Collection[str]) -> str | None:
     }
     try:
         url = allowed(hook.url, hosts)
-        with _pool(url) as pool:
+        with _pool(url) as pool, _deadline(pool.connection_from_url(url.url)):
             options: dict[str, Any] = {"retries": False, "redirect": False, "preload_content": False}
+            timeout = urllib3.Timeout(connect=_CONNECT_SECS, read=_ANSWER_SECS)
             answer = pool.urlopen(
-                "POST", url.url, body=delivery.body, headers=headers, timeout=_TIMEOUT, **options
+                "POST", url.url, body=delivery.body, headers=headers, timeout=timeout, **options
             )
             answer.close()
     except InvalidRequest as refusal:
@@ -64,6 +72,30 @@ def send(hook: Any, delivery: Any, hosts: Collection[str]) -> str | None:
     return f"{url.netloc} answered {answer.status}" + ", and a redirect is not followed" * (
         answer.status // 100 == 3
     )
+
+
+@contextlib.contextmanager
+def _deadline(pool: Any) -> Iterator[None]:
+    """A timeout covers only one read, so a receiver that sends a byte at a time has to be cut off."""
+    connect, timers = pool.ConnectionCls, []
+
+    def cut(connection: Any) -> None:
+        with contextlib.suppress(OSError):
+            if sock := connection.sock:
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def connect_for_a_while(**options: Any) -> Any:
+        connection = connect(**options)
+        timers.append(threading.Timer(_CONNECT_SECS + _ANSWER_SECS, cut, [connection]))
+        timers[-1].start()
+        return connection
+
+    pool.ConnectionCls = connect_for_a_while
+    try:
+        yield
+    finally:
+        for timer in timers:
+            timer.cancel()
 
 
 def _pool(url: Url) -> urllib3.PoolManager:

@@ -5,7 +5,6 @@ look at once, and it is announced once.
 """
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,12 +23,12 @@ from milepost_server.db.journal import notes
 
 _runs, _projects = tables.runs.c, tables.projects.c
 _RUNS_A_ROUND, _REASON_CHARACTERS = 1000, 1000
-JUDGED_AT_ONCE = 10
+_JUDGED_AT_ONCE = 10
 
 
-def judge(database: Database, *which: sa.ColumnElement[bool], limit: int = _RUNS_A_ROUND) -> None:
+def judge(database: Database, *which: sa.ColumnElement[bool], limit: int | None = _RUNS_A_ROUND) -> None:
     """Look for divergence in runs whose history has changed."""
-    for run in _find(database, _runs.unjudged > 0, *which, limit=limit):
+    for run in find(database, _runs.unjudged > 0, *which, limit=limit):
         with contextlib.suppress(RunNotFound):
             _judge(database, run)
 
@@ -37,15 +36,12 @@ def judge(database: Database, *which: sa.ColumnElement[bool], limit: int = _RUNS
 def judge_runs(database: Database, run_ids: Sequence[int]) -> None:
     """The background judges every run within seconds. A reader does a few, to see what was just logged."""
     with contextlib.suppress(ServiceUnavailable):  # a database that takes no writes can still be read
-        judge(database, _runs.id.in_(run_ids), limit=JUDGED_AT_ONCE)
+        judge(database, _runs.id.in_(run_ids), limit=_JUDGED_AT_ONCE)
 
 
 def find_lost(database: Database, lease_secs: float) -> None:
-    """After the service's own outage, jobs first get time to be heard again."""
-    if time.time() < database.back_at + runs.RECONNECT_SECS:
-        return
     unannounced = _runs.lost_at.is_distinct_from(_runs.heartbeat_at), _runs.contested.is_(None)
-    for run in _find(database, runs.in_state("lost", lease_secs), *unannounced, limit=_RUNS_A_ROUND):
+    for run in find(database, runs.in_state("lost", lease_secs), *unannounced, limit=_RUNS_A_ROUND):
         with contextlib.suppress(RunNotFound), database.shared(run.project.id, run.name) as sql:
             found = runs.row(sql, run, lock=True)
             if runs.state_of(found, lease_secs) == "lost" and found.lost_at != found.heartbeat_at:
@@ -105,7 +101,7 @@ def _tell(sql: sa.Connection, run: RunKey, kind: EventType, what: str, **data: A
     webhooks.emit(sql, run.project, kind, make)
 
 
-def _find(database: Database, *which: sa.ColumnElement[bool], limit: int) -> Iterator[RunKey]:
+def find(database: Database, *which: sa.ColumnElement[bool], limit: int | None = None) -> Iterator[RunKey]:
     """Those heard from last come first, so that old runs which wait after an upgrade delay no live one."""
     query = (
         sa.select(_runs.id, _runs.name, _projects.id, _projects.uid, _projects.name)

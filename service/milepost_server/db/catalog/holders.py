@@ -177,12 +177,8 @@ def start_attempt(database: Database, run: RunKey, wanted: NewAttempt, lease_sec
         return attempt
 
 
-def settle_contested(database: Database, project: ProjectKey, lease_secs: float) -> None:
+def settle_contested(database: Database, lease_secs: float) -> None:
     """A displaced job that has ended sends no request at which its successor's silence would be noticed."""
-    table = tables.runs.c
-    contested = sa.select(table.id, table.name).filter_by(project_id=project.id, contested=True)
-    with database.read() as sql:
-        rows = sql.execute(contested.where(table.name.is_not(None))).all()
-    for row in rows:
+    for run in alerts.find(database, tables.runs.c.contested == sa.true()):
         with contextlib.suppress(RunNotFound):
-            apply(database, RunKey(row.id, row.name, project), None, lease_secs, lambda run, _: run.settle())
+            apply(database, run, None, lease_secs, lambda holding, _: holding.settle())

@@ -22,7 +22,6 @@ def with_work(database: Database) -> list[ProjectKey]:
     now, runs = time.time(), tables.runs.c
     signs = [
         (runs.project_id, runs.name.is_(None) | (runs.retention_due_at <= now)),
-        (runs.project_id, runs.contested == sa.true()),
         (_uploads.project_id, _uploads.expires_at < now),
         (_uploads.project_id, _uploads.released_at > 0),
         (_leases.project_id, _leases.expires_at < now),

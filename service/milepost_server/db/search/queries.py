@@ -149,7 +149,7 @@ def _catch_up(
     if wanted.labels or wanted.config:
         terms.catch_up(database, project.id)
     if wanted.diverged is not None:
-        alerts.judge(database, _runs.project_id + 0 == project.id, limit=alerts.JUDGED_AT_ONCE)
+        alerts.judge(database, _runs.project_id + 0 == project.id, limit=None)
     for metric in metrics:
         with database.glance() as sql:
             known = sa.select(_summaries.run_id).filter_by(project_id=project.id, metric=metric).limit(1)
