@@ -59,6 +59,10 @@ def test_runs_are_found_by_state_label_and_setting(any_database, open_run, team,
         "sort=nothing",
         "by=max",
         "order=up",
+        "order=asc&order=desc",
+        "config.lr=%3E0.1",
+        "config.lr.$gt=0.1",
+        "config.lr%5Bgte%5D=0.1",
         quote("config.lr>") + "=0.1",
     ):
         assert listed(query).status == 422, query
@@ -184,3 +188,10 @@ def test_ls_shows_metrics_settings_and_divergence(service, open_run, save, team,
         assert service.cli("ls", *wrong).returncode == 2
     bad.run.rewind(None)
     eventually(lambda: names(team().runs(diverged=False)) == ["bad", "good"])
+
+
+def test_the_filter_on_divergence_is_exact_for_many_runs(service, open_run, team):
+    for number in range(12):
+        with open_run(f"run-{number}") as run:
+            run.log_step(StepRecord(1, 1.0, loss=math.nan))
+    assert team().runs(diverged=False) == []

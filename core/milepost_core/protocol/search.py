@@ -1,6 +1,7 @@
 """Questions about a project's runs, and how they are written in a URL."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
@@ -10,7 +11,7 @@ import orjson
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import RunState
 from milepost_core.protocol.errors import InvalidRequest
-from milepost_core.protocol.fields import Label, MetricName, at_most
+from milepost_core.protocol.fields import Label, MetricName, at_most, brief
 
 CONFIG = "config."
 MAX_FILTERS = 50
@@ -20,6 +21,9 @@ By: TypeAlias = Literal["last", "min", "max"]
 Order: TypeAlias = Literal["asc", "desc"]
 
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
+# Other tools' ways to compare, such as `lr>0.1`, `{"lr": {"$gt": 0.1}}`, `lr[gt]=0.1` and `lr=>0.1`.
+_OPERATOR = re.compile(r"[<>]|[!~]$|(?:\.\$|\[\$?|__)(?:[gl]te?|ne|eq|n?in|regex|exists)]?$")
+_COMPARISON = re.compile(r"(?:[<>]=?|!?=)\s*-?\.?\d")
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,10 @@ def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def readings(key: str, typed: str) -> list[Any]:
     """The values that somebody may mean by `key=typed`: what it says as JSON, and the text itself."""
-    if key.endswith(("!", "~")) or "<" in key or ">" in key:
+    if _OPERATOR.search(key) or _COMPARISON.match(typed):
+        given = brief(f"{key}={typed}" if typed else key)
         raise InvalidRequest(
-            f"a setting can be compared only for equality, as in lr=0.01, and not as {key!r}"
+            f"a setting can be compared only for equality, as in lr=0.01, and not as {given}"
         )
     found: list[Any] = [typed, *([_PYTHON_WORDS[typed]] if typed in _PYTHON_WORDS else [])]
     try:

@@ -1,12 +1,14 @@
 """Routes that look across a project's runs."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request, Response
 
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Entry, Mode, Page, Run, RunState
+from milepost_core.protocol.errors import InvalidRequest
 from milepost_core.protocol.fields import Label, MetricName, Name
 from milepost_core.protocol.search import CONFIG, MAX_FILTERS, By, Order, RunFilter, RunOrder, readings
 from milepost_server.api import routing
@@ -36,9 +38,14 @@ async def _filter(
 Filter = Annotated[RunFilter, Depends(_filter)]
 
 
-def _refuse_others(request: Request, wanted: RunFilter, *known: str) -> None:
+def _refuse_others(
+    request: Request, wanted: RunFilter, *known: str, repeatable: Collection[str] = ()
+) -> None:
     settings = (CONFIG + key for key in (*wanted.config, "KEY"))
     routing.refuse_other_parameters(request, {"state", "label", "diverged", *settings, *known})
+    for name in {"diverged", *known} - set(repeatable):
+        if len(request.query_params.getlist(name)) > 1:
+            raise InvalidRequest(f"{name} may be given only once")
 
 
 @router.get(PROJECT + "/runs", response_model=Page[Run])
@@ -58,7 +65,7 @@ def list_runs(
 ) -> Response:
     """The runs that match. `config.KEY=VALUE` filters by a setting, whose key may be dotted."""
     key, lease_secs = caller.project(project, "read"), caller.service.settings.lease_secs
-    _refuse_others(request, wanted, "sort", "by", "order", "metric", "cursor", "limit")
+    _refuse_others(request, wanted, "sort", "by", "order", "metric", "cursor", "limit", repeatable=["metric"])
     ordered = RunOrder(sort, by, order)
     return answer(
         queries.listing(caller.database, key, wanted, ordered, metric or [], cursor, limit, lease_secs)

@@ -195,7 +195,7 @@ def _restore_entries(
                 sql, run, fields, needs[fields["manifest"]]
             )
             entries.rewrite(sql, entry_id, {name: fields[name] for name in _CHANGING if name in fields})
-            staleness.touch(sql, run.project.id, run.id, fields["metrics"])
+            staleness.touch(sql, run.project.id, run.id, fields["metrics"] | fields.get("logged_metrics", {}))
             sql.execute(sa.delete(tables.tags).filter_by(entry_id=entry_id))
             entries.add_tags(sql, run, entry_id, fields["tags"])
 

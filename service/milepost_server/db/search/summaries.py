@@ -94,7 +94,7 @@ def _measure(sql: sa.Connection, metric: str, stamps: dict[int, int]) -> Iterato
             steps, numbers = points.column(found, index)
             values[run_id] += zip(steps.tolist(), [rank] * len(steps), numbers.tolist(), strict=True)
     saved: dict[int, list[float]] = defaultdict(list)
-    at_steps = scores.logged(sql, list(logged), metric)
+    at_steps = scores.logged(sql, ids, metric)
     own = (_scores.entry_id == _entries.id) & (_scores.metric == metric)
     history = sa.select(*_entries["run_id", "id", "version", "position"], _scores.value).outerjoin(
         tables.scores, own
