@@ -84,7 +84,7 @@ def test_a_session_may_do_no_more_than_its_token_and_never_makes_another(service
     assert [row["name"] for row in stranger("GET", "/ui/projects").json()] == [f"{project}-other"]
     entry = "runs/run/checkpoints/1"
     lists = "runs", "stored", "table", "choices", "best?metric=loss&mode=min"
-    for route in (*lists, "runs/run/timeline", f"{entry}/contents", f"{entry}/diff/1"):
+    for route in (*lists, "runs/run/timeline", "runs/run/repeats", f"{entry}/contents", f"{entry}/diff/1"):
         path = f"/ui/projects/{project}/{route}"
         asked = [reader("GET", path), stranger("GET", path), service.request("GET", path, token=None)]
         assert [reply.status for reply in asked] == [200, 403, 401]

@@ -54,6 +54,5 @@ def test_the_snippet_for_steps_draws_a_curve_and_leaves_the_run_to_its_job(
     service.request("PUT", path)
     visit("lr=0.1,b")
     paste(2)
-    page.reload()
     lines(page, "Loss", lambda drawn: len(drawn[0]) == 100)
     assert service.request("GET", path).json()["state"] == "running"

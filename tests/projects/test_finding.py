@@ -97,6 +97,12 @@ def test_sorting_follows_the_history_of_every_kind_of_value(any_database, open_r
     }
     assert math.isnan(found["broken"]["acc"].last) and found["empty"] == {}
 
+    sparse = open_run("sparse")
+    for step in range(1400):
+        sparse.log_step(StepRecord(step, 1.0, loss={100: 9, 200: 1, 500: 5}.get(step)))
+    sparse.flush()
+    assert runs(sort="loss", by="max")[0].metrics == {"loss": MetricSummary(5, 1, 9)}
+
     saved.run.rewind(1)
     logged.log_metrics(1500, {"acc": 0.3})
     logged.flush()

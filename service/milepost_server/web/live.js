@@ -64,7 +64,7 @@ async function retry(view, load) {
   retrying.delete(load);
 }
 
-const isOutage = (error) => "status" in error && !(error.status < 500 && error.status !== 429);
+export const isOutage = (error) => "status" in error && !(error.status < 500 && error.status !== 429);
 
 export function forgetTroubles() {
   troubles.clear();

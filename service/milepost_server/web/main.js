@@ -4,7 +4,7 @@ import { here, redraw, remember } from "./address.js";
 import { Problem, call } from "./api.js";
 import { fill, h } from "./dom.js";
 import { sentence } from "./format.js";
-import { forgetTroubles } from "./live.js";
+import { forgetTroubles, isOutage } from "./live.js";
 import { aliasesPage } from "./pages/aliases.js";
 import { auditPage } from "./pages/audit.js";
 import { bestPage } from "./pages/best.js";
@@ -65,6 +65,8 @@ async function show(refusal) {
     const again = h("button", { onclick: redraw }, "Try again");
     const title = error.status === 404 ? "Not found" : "This page cannot be shown";
     fill(main, h("section.card.alone", h("h1", title), h("p", sentence(error.message)), again));
+    const failed = leaving;
+    if (isOutage(error)) setTimeout(() => leaving === failed && redraw(), 3000);
   }
 }
 

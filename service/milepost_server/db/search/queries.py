@@ -16,6 +16,7 @@ import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import Entry, Mode, Page, Run, Selector
 from milepost_core.protocol.errors import CheckpointNotFound, InvalidRequest
+from milepost_core.protocol.fields import MAX_INT
 from milepost_core.protocol.search import RunFilter, RunOrder
 from milepost_server.db import tables
 from milepost_server.db.catalog import alerts, entries, runs
@@ -96,6 +97,13 @@ def listing(
     return Page(items, found[count - 1][1] if len(found) > count else None)
 
 
+def names(database: Database, project: ProjectKey, wanted: RunFilter, lease_secs: float) -> list[str]:
+    """Those of all the runs that match."""
+    _catch_up(database, project, wanted, [])
+    with database.read() as sql:
+        return [row[1] for row in _Search(sql, project, wanted, lease_secs).by_name(None, False, MAX_INT)]
+
+
 def best(
     database: Database, project: ProjectKey, wanted: RunFilter, metric: str, mode: Mode, lease_secs: float
 ) -> Entry:
@@ -162,10 +170,10 @@ def _catch_up(
 
 
 def _hint(sql: sa.Connection, project: ProjectKey, metric: str) -> str:
-    names = [
+    known = [
         name for name in itertools.islice(summaries.names(sql, project), _NAMES_COMPARED) if name != metric
     ]
-    near = difflib.get_close_matches(metric, names, 5) or names[:5]
+    near = difflib.get_close_matches(metric, known, 5) or known[:5]
     return f"; among its metrics are {', '.join(near)}" if near else ""
 
 

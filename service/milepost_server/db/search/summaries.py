@@ -85,12 +85,10 @@ def _measure(sql: sa.Connection, metric: str, stamps: dict[int, int]) -> Iterato
     ids = list(stamps)
     # Each value as its step, the rank of its source where steps are equal, and itself.
     values: dict[int, list[tuple[int, int, float]]] = defaultdict(list)
-    logged = series.extremes(sql, ids, metric)
-    sources = [(logged, 0)]
-    if metric in points.FIELDS:
-        sources.insert(0, (series.extremes(sql, ids, series.STEPS), points.FIELDS.index(metric)))
-    for rank, (of_runs, index) in enumerate(sources):
-        for run_id, found in of_runs.items():
+    sources = [(series.STEPS, points.FIELDS.index(metric))] if metric in points.FIELDS else []
+    sources.append((metric, 0))
+    for rank, (name, index) in enumerate(sources):
+        for run_id, found in series.extremes(sql, ids, name, index).items():
             steps, numbers = points.column(found, index)
             values[run_id] += zip(steps.tolist(), [rank] * len(steps), numbers.tolist(), strict=True)
     saved: dict[int, list[float]] = defaultdict(list)

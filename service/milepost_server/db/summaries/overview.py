@@ -1,7 +1,7 @@
 """The rows of the lists of projects and runs, in a fixed number of queries however many there are."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,13 +9,12 @@ import sqlalchemy as sa
 
 from milepost_core.analysis import points
 from milepost_core.protocol import wire
-from milepost_core.protocol.fields import MAX_INT
 from milepost_server.db.catalog.projects import ProjectKey, reached
 from milepost_server.db.catalog.runs import state_of
 from milepost_server.db.database import Database
 from milepost_server.db.paging import batches
 from milepost_server.db.tables import attempts, blocks, entries, holds, objects, projects, runs, uploads
-from milepost_server.db.telemetry.series import REACH, STEPS, row_type, training_losses
+from milepost_server.db.telemetry.series import REACH, STEPS, extremes, row_type, training_losses
 
 _Ids: TypeAlias = sa.Select[Any]
 _TAIL_POINTS = 128
@@ -140,34 +139,15 @@ def _last_values(sql: sa.Connection, ids: _Ids, name: str, index: int) -> dict[i
         last[run_id] = _last_of(data, name, index, until)
     found = {run_id: value for run_id, value in last.items() if value is not None}
     for batch in batches(sorted(last.keys() - found.keys())):
-        found |= _last_before_tail(sql, batch, name, index)
+        # The value is seldom logged, if at all.
+        for run_id, some in extremes(sql, batch, name, index).items():
+            found |= {run_id: wire.number(value) for value in points.column(some, index)[1][-1:]}
     return found
 
 
 def _last_of(data: bytes, name: str, index: int, until: int) -> float | str | None:
     steps, values = points.column(np.frombuffer(data, row_type(name)), index)
     return wire.number(values[-1]) if len(values := values[steps <= until]) else None
-
-
-def _last_before_tail(
-    sql: sa.Connection, run_ids: Sequence[int], name: str, index: int
-) -> dict[int, float | str]:
-    """For a value that is seldom logged. A block's extremes tell whether it has any."""
-    key = blocks.c["run_id", "series", "attempt", "first_step"]
-    query = (
-        sa.select(*key, blocks.c.extremes, attempts.c.last_step)
-        .join_from(attempts, blocks, _in_history(blocks))
-        .where(attempts.c.run_id.in_(run_ids), blocks.c.series == name)
-        .order_by(blocks.c.attempt.desc(), blocks.c.first_step.desc())
-    )
-    found: dict[int, float | str] = {}
-    for row in sql.execute(query).all():
-        if row.run_id not in found and _last_of(row.extremes, name, index, MAX_INT) is not None:
-            own = {column.name: row._mapping[column] for column in key}
-            data = sql.execute(sa.select(blocks.c.points).filter_by(**own)).scalar_one()
-            if (value := _last_of(data, name, index, row.last_step)) is not None:
-                found[row.run_id] = value
-    return found
 
 
 def _tails(ids: _Ids, name: str, size: int) -> sa.Executable:

@@ -16,7 +16,6 @@ from typing import Any
 from milepost_core.protocol import wire
 from milepost_core.protocol.catalog import Mode, Selector
 from milepost_core.protocol.errors import InvalidRequest, NotFound
-from milepost_core.protocol.fields import MAX_INT
 from milepost_core.protocol.references import Address
 from milepost_core.protocol.search import RunFilter
 from milepost_server.db import tables
@@ -70,10 +69,7 @@ def of_best(source: Source, question: Question, metric: str, mode: Mode) -> dict
 
 
 def _matching(source: Source, question: Question) -> list[str]:
-    queries._catch_up(source.database, source.project, question.wanted, [])
-    with source.database.read() as sql:
-        search = queries._Search(sql, source.project, question.wanted, source.lease_secs)
-        names = [row[1] for row in search.by_name(None, False, MAX_INT)]
+    names = queries.names(source.database, source.project, question.wanted, source.lease_secs)
     if words := question.text.casefold().split():
         rows = source.rows(*tables.runs.c["labels", "notes"])
         texts = ((row.name, " ".join([row.name, *row.labels, row.notes]).casefold()) for row in rows)

@@ -238,8 +238,8 @@ def read_thinned(database: Database, run: RunKey, name: str, view: View, limit: 
     return thinning.thin(_join(name, view, rows), limit)
 
 
-def extremes(sql: sa.Connection, run_ids: Sequence[int], name: str) -> dict[int, Points]:
-    """For each of these runs that has the series: points that include its last, lowest and highest values."""
+def extremes(sql: sa.Connection, run_ids: Sequence[int], name: str, field: int = 0) -> dict[int, Points]:
+    """For each of these runs that has the series: points with the field's last, lowest and highest values."""
     query = (
         sa.select(attempts.c.last_step, *blocks.c["extremes", "attempt", "first_step", "last_step", "run_id"])
         .select_from(_BLOCKS)
@@ -251,18 +251,17 @@ def extremes(sql: sa.Connection, run_ids: Sequence[int], name: str) -> dict[int,
     for row in sql.execute(query.order_by(*blocks.c["run_id", "attempt", "first_step"])):
         of_runs[row.run_id].append(row)
     for run_id, rows in of_runs.items():
-        whole = set(_partial(rows, _EVERYTHING))
-        # If the last step record lacks a value, the last one that has it may lie anywhere in its block.
-        if name == STEPS and not given(np.frombuffer(rows[-1].extremes, STEP_ROW)["values"][-1, LOSS:]).all():
-            whole.add(len(rows) - 1)
-        for index in whole:
-            key = {
-                "run_id": run_id,
-                "series": name,
-                "attempt": rows[index].attempt,
-                "first_step": rows[index].first_step,
-            }
-            rows[index] = rows[index][0], sql.scalar(sa.select(blocks.c.points).filter_by(**key))
+        partial = set(_partial(rows, _EVERYTHING))
+        # A step record may lack the field, and the last that has it may lie anywhere in its block.
+        for index in reversed(range(len(rows))):
+            has_field = given(np.frombuffer(rows[index].extremes, row_type(name))["values"][:, field])
+            if has_field.any() and index not in partial:
+                partial.update([] if has_field[-1] else [index])
+                break
+        for index in partial:
+            key = {part: getattr(rows[index], part) for part in ("run_id", "attempt", "first_step")}
+            data = sql.scalar(sa.select(blocks.c.points).filter_by(series=name, **key))
+            rows[index] = rows[index][0], data
     return {run_id: _join(name, _EVERYTHING, rows) for run_id, rows in of_runs.items()}
 
 

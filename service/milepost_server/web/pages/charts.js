@@ -5,7 +5,7 @@ import { board } from "../charts/board.js";
 import { legend } from "../charts/marks.js";
 import { readTimeline, repeatsOf } from "../charts/series.js";
 import { fill, h } from "../dom.js";
-import { follow } from "../live.js";
+import { every, follow } from "../live.js";
 import { stepSnippets } from "../parts/snippet.js";
 
 // A job that is often preempted leaves many attempts, and each costs a request for every chart.
@@ -87,7 +87,9 @@ export async function chartsTab(view) {
   }
 
   await load();
-  follow(view, load, view.stamp, { loaded: true });
+  // A visitor's first steps do not change the run's stamp, so an empty page keeps looking.
+  const tick = every(2);
+  follow(view, load, () => (charts.element.isConnected ? view.stamp() : tick()), { loaded: true });
   follow(view, () => charts.mark(marks()), view.analysis);
 }
 

@@ -3,6 +3,7 @@
 import { link } from "../address.js";
 import { everything, url } from "../api.js";
 import { h } from "../dom.js";
+import { quoted } from "./snippet.js";
 
 export const parseReference = (reference) => reference.split(/[/@]/);
 
@@ -47,7 +48,6 @@ export function relatives({ parent }, forks) {
 export function origin(provenance) {
   if (!provenance) return [["Command", h("span.muted", "not recorded")]];
   const { command, git_commit, git_branch, git_dirty, versions } = provenance;
-  const quoted = (word) => (/^[\w/:.,@=*+-]+$/.test(word) ? word : `'${word.replaceAll("'", `'\\''`)}'`);
   const libraries = Object.entries(versions).map((pair) => pair.join(" "));
   return [
     ["Command", command.length > 0 && h("code", command.map(quoted).join(" "))],

@@ -97,7 +97,7 @@ export function shownColumns(project, rows, sort) {
 // A button that asks the service what there is to choose from, and passes that to `open`.
 export function choosing(view, label, open) {
   const choose = async () => open(await view.get(url`ui/projects/${view.project}/choices`));
-  return h("button", { onclick: () => attempt(view, choose) }, label);
+  return h("button", { onclick: () => attempt({ signal: view.signal }, choose) }, label);
 }
 
 // `shown` gives the columns that the table has now.

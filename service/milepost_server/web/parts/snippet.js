@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 
 export const serviceUrl = () => (location.origin + location.pathname).replace(/\/$/, "");
 
-const quoted = (text) => (/^[\w/:.@-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`);
+export const quoted = (text) => (/^[\w/:.,@=+-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`);
 
 export const command = (words) => `MILEPOST_URL=${quoted(serviceUrl())} milepost ${words}`;
 
