@@ -16,10 +16,10 @@ def test_a_newcomer_signs_in_and_sends_a_checkpoint_through_tls_a_prefix_and_rep
         # Without its last slash, the address first sends the browser looking outside the prefix.
         page.refusals += ["status of 404", "MIME type ('text/html')", "status of 401"]
         page.goto(url, wait_until="commit")
-        expect(page.get_by_label("Token")).to_be_focused()
+        expect(page.get_by_label("Token", exact=True)).to_be_focused()
         page.keyboard.type("mp_wrong\n")
         expect(page.get_by_text("The service does not know this token.")).to_be_visible()
-        page.get_by_label("Token").fill(first.token)
+        page.get_by_label("Token", exact=True).fill(first.token)
         page.keyboard.press("Enter")
 
         expect(page.locator("pre").first).to_have_text(f"milepost login {url}")
@@ -38,7 +38,7 @@ def test_a_newcomer_signs_in_and_sends_a_checkpoint_through_tls_a_prefix_and_rep
         expect(page.get_by_text("the run keeps everything")).to_be_visible()
 
         button(page, "Sign out").click()
-        expect(page.get_by_label("Token")).to_be_visible()
+        expect(page.get_by_label("Token", exact=True)).to_be_visible()
         assert page.context.cookies() == []
 
 

@@ -141,7 +141,8 @@ def _last_values(sql: sa.Connection, ids: _Ids, name: str, index: int) -> dict[i
     for batch in batches(sorted(last.keys() - found.keys())):
         # The value is seldom logged, if at all.
         for run_id, some in extremes(sql, batch, name, index).items():
-            found |= {run_id: wire.number(value) for value in points.column(some, index)[1][-1:]}
+            if len(values := points.column(some, index)[1]):
+                found[run_id] = wire.number(values[-1])
     return found
 
 

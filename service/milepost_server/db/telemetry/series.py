@@ -250,7 +250,7 @@ def extremes(sql: sa.Connection, run_ids: Sequence[int], name: str, field: int =
     of_runs: dict[int, list[Any]] = defaultdict(list)
     for row in sql.execute(query.order_by(*blocks.c["run_id", "attempt", "first_step"])):
         of_runs[row.run_id].append(row)
-    for run_id, rows in of_runs.items():
+    for rows in of_runs.values():
         partial = set(_partial(rows, _EVERYTHING))
         # A step record may lack the field, and the last that has it may lie anywhere in its block.
         for index in reversed(range(len(rows))):
