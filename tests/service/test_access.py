@@ -32,11 +32,14 @@ READS = {
 ADMINS = {
     *("create_token", "list_tokens", "revoke_token", "grant_role", "list_audit_events"),
     *("add_webhook", "list_webhooks", "list_failed_deliveries", "remove_webhook"),
+    *("list_webhook_hosts", "list_failures", "list_token_names", "list_newest_events"),
     *("delete_run", "delete_project"),
 }
 PLACEHOLDERS = {"run": "run", "tag": "t", "alias": "a", "digest": "ab" * 32} | dict.fromkeys(
     ("ref", "version", "before", "after", "part"), "1"
 )
+QUERIES = dict.fromkeys(("get_best_checkpoint", "list_best"), "&metric=m&mode=min")
+QUERIES |= dict.fromkeys(("foresee_moving_tag", "foresee_untagging"), "&tag=t")
 BODIES = {
     "set_quota": {"quota_bytes": None},
     "create_token": {"role": "read"},
@@ -81,7 +84,7 @@ def test_every_route_holds_against_every_token_that_should_not_pass(any_database
         url += (
             "?expires=9999999999&size=2&checksum=AAAAAA==&signature=0&run_id=0"
             if name in SIGNED
-            else "?name=x" + "&metric=m&mode=min" * (name == "get_best_checkpoint")
+            else "?name=x" + QUERIES.get(name, "")
         )
 
         def ask(token, method=method, url=url, name=name):
@@ -105,6 +108,8 @@ def test_every_route_holds_against_every_token_that_should_not_pass(any_database
         needed = (
             "admin" if name in ADMINS else "read" if method in ("GET", "HEAD") or name in READS else "write"
         )
+        if name.startswith("foresee_"):  # these try a change out
+            needed = "write"
         allowed = [] if name == "set_quota" else list(tokens)[list(tokens).index(needed) :]
         assert [role for role, token in tokens.items() if ask(token).status not in (401, 403)] == allowed, (
             name
