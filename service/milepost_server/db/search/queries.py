@@ -8,7 +8,7 @@ import dataclasses
 import difflib
 import itertools
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -182,22 +182,18 @@ class _Search:
         self._sql, self._project = sql, project
         if sql.dialect.name != "sqlite":
             sql.exec_driver_sql(_BY_INDEX)
-        self._living = self._on_runs(lambda _: sa.true())
+        self._living = self._on_runs(tables.runs.alias())
         self._conditions = [self._on_terms([terms.of_label(label)]) for label in wanted.labels]
         for key, values in wanted.config.items():
             self._conditions.append(self._on_terms([terms.of_setting(key, value) for value in values]))
         if states := set(wanted.states):
-            in_any = lambda table: sa.or_(*(runs.in_state(each, lease_secs, table) for each in states))  # noqa: E731
-            self._conditions.append(self._on_runs(in_any, is_ordered=len(states) == 1))
+            own = tables.runs.alias()
+            in_any = sa.or_(*(runs.in_state(each, lease_secs, own) for each in states))
+            self._conditions.append(self._on_runs(own, in_any, is_ordered=len(states) == 1))
         if wanted.diverged is not None:
-            self._conditions.append(
-                self._on_runs(
-                    lambda table: (
-                        table.c.diverged_step >= 0 if wanted.diverged else table.c.diverged_step.is_(None)
-                    ),
-                    is_ordered=not wanted.diverged,
-                )
-            )
+            own = tables.runs.alias()
+            test = own.c.diverged_step >= 0 if wanted.diverged else own.c.diverged_step.is_(None)
+            self._conditions.append(self._on_runs(own, test, is_ordered=not wanted.diverged))
         counted = [(self._count(each), not each.is_ordered, at) for at, each in enumerate(self._conditions)]
         count, is_unordered, at = min(counted, default=(_FEW, True, 0))
         self._has_few = count < _FEW
@@ -262,10 +258,12 @@ class _Search:
         others = (each for each in self._conditions if each is not self._first)
         return self._first.members.where(*(each.holds(run_id) for each in others))
 
-    def _on_runs(self, test: Callable[[Any], sa.ColumnElement[bool]], is_ordered: bool = True) -> _Condition:
-        table = tables.runs.alias()
+    def _on_runs(
+        self, table: sa.FromClause, *tests: sa.ColumnElement[bool], is_ordered: bool = True
+    ) -> _Condition:
+        """Each condition needs an alias of the table to itself, since one is tested within another."""
         own = table.c.project_id == self._project.id, table.c.name.is_not(None)
-        return _Condition(sa.select(table.c.id, table.c.name).where(*own, test(table)), is_ordered)
+        return _Condition(sa.select(table.c.id, table.c.name).where(*own, *tests), is_ordered)
 
     def _on_terms(self, choices: list[str]) -> _Condition:
         """Of the ways to read a typed value, runs seldom have more than one, and one comes in order."""
