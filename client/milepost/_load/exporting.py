@@ -18,6 +18,7 @@ from milepost._session.connection import Connection
 from milepost.entry import CheckpointEntry, reference
 from milepost.errors import CheckpointNotFound, DeserializeError, IntegrityError, InvalidRequest, NotFound
 from milepost_core.analysis import export
+from milepost_core.files import globs
 from milepost_core.files.folder import StagedFolder, writing
 from milepost_core.files.globs import FileFilter, Globs
 from milepost_core.protocol import wire
@@ -41,9 +42,8 @@ class Choice:
 
     @classmethod
     def of(cls, keys: Globs, files: Globs, exclude: Globs, strip_prefix: object, form: object) -> "Choice":
-        listed: Any = tuple(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else (keys,)
         choice = cls(
-            None if keys is None else listed,
+            None if keys is None else tuple(globs.listed(keys)),
             FileFilter.of(files, exclude),
             wire.parse(str | None, strip_prefix, "strip_prefix") or None,
             wire.parse(Format | None, form, "format"),

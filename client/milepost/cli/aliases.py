@@ -1,10 +1,10 @@
 """`milepost alias`."""
 
-import secrets
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
+from milepost._client.job import new_id
 from milepost._client.projects import ProjectClient
 from milepost.cli.names import CheckpointName
 from milepost.cli.remote import connect_to_project
@@ -64,7 +64,7 @@ def history(alias: _Alias, as_json: AsJson = False) -> None:
 
 def _move(alias: str, as_json: bool, **change: Any) -> None:
     client, name = _connect(alias)
-    moved = client.move_alias(name, wire.parse(AliasChange, {**change, "id": secrets.token_hex(16)}))
+    moved = client.move_alias(name, wire.parse(AliasChange, {**change, "id": new_id()}))
     report(as_json, moved, f"{alias} names {moved.checkpoint}.")
 
 

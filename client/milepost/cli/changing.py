@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import secrets
 import sys
 from typing import Annotated
 
 import typer
 
+from milepost._client.job import new_id
 from milepost.cli.names import CheckpointName, RunName, complete, spell
 from milepost.cli.remote import connect, connect_to, connect_to_project, resolve
 from milepost.cli.terminal import AsJson, Yes, confirm, note, print_json, print_table, report
@@ -123,7 +123,7 @@ def rewind(
     entry = client.find(dataclasses.replace(selector, healthy=healthy))
     # It destroys nothing, so a script need not answer.
     confirm(f"Rewind to {spell(entry)}?", yes or not sys.stdin.isatty())
-    attempt = client.start_attempt(NewAttempt(entry.version, id=secrets.token_hex(16)))
+    attempt = client.start_attempt(NewAttempt(entry.version, id=new_id()))
     if as_json:
         print_json(attempt)
     else:

@@ -37,9 +37,13 @@ class FileFilter:
             raise NotFound(f"the globs leave no file; the checkpoint has {some}", "file_not_found")
 
 
+def listed(given: str | Iterable[str]) -> list[str]:
+    """One glob or several, unchecked."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
 def _globs(given: str | Iterable[str], what: str) -> tuple[str, ...]:
-    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return tuple(str(PurePosixPath(glob)) for glob in wire.parse(list[str], listed, what))
+    return tuple(str(PurePosixPath(glob)) for glob in wire.parse(list[str], listed(given), what))
 
 
 def _matches(name: str, glob: str) -> bool:

@@ -9,6 +9,7 @@ from milepost_server.db import tables
 from milepost_server.db.catalog import aliases
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.database import Database
+from milepost_server.db.journal import notes
 from milepost_server.db.paging import batches
 
 _events = tables.audit_events
@@ -22,7 +23,7 @@ def audit_log(database: Database, project: ProjectKey, journaled: Sequence[dict[
             sql.execute(own.where(_events.c.number.in_([fields["number"] for fields in batch])))
             sql.execute(sa.insert(_events), [fields | {"project_id": project.id} for fields in batch])
     with database.exclusive(project.id) as sql:
-        changes = _events.c.action.in_(["alias.moved", "alias.removed", "token.granted", "token.revoked"])
+        changes = notes.IS_ALIAS_MOVE | _events.c.action.in_(["token.granted", "token.revoked"])
         log = sa.select(_events).filter_by(project_id=project.id).where(changes).order_by(_events.c.number)
         roles = {}
         for event in sql.execute(log).all():
