@@ -170,6 +170,26 @@ def test_labels_and_notes_are_edited_without_losing_a_colleagues(page, visit, op
     expect(page.locator(".remarks")).to_have_text("mine")
 
 
+def test_an_alias_says_what_its_rollback_and_its_removal_bring_about(page, visit, open_run, project):
+    aliases, recorders = Project(project), []
+    for name, value in (("first", math.nan), ("second", 1.0)):
+        recorders.append(RemoteCheckpointRecorder(open_run(name, retention=Retention(keep_last=1))))
+        aliases.set_alias("production", recorders[-1].record(np.full(2, value), step=1))
+        recorders[-1].record(np.ones(2), step=2)
+    visit("@aliases")
+    expect(asked(page, "Roll back production")).to_contain_text(f"{project}/first@1 has NaN")
+    button(page, "Go back").click()
+    dialog = asked(page, "Remove production")
+    for name in ("first", "second"):
+        expect(dialog).to_contain_text(f"Retention will then delete {name}@1")
+    dialog.get_by_label("Remove it all the same").check()
+    confirm(page, "Remove")
+    expect(page.get_by_text("There is no alias yet.")).to_be_visible()
+    for recorder in recorders:
+        recorder.run.prune()
+        assert versions(recorder) == [2]
+
+
 def test_a_dry_run_agrees_with_the_change_on_both_databases(any_database, open_run, project):
     run, path = open_run(retention=Retention(keep_last=1)), f"/ui/projects/{project}"
     recorder, aliases = RemoteCheckpointRecorder(run), Project(project)
@@ -183,7 +203,11 @@ def test_a_dry_run_agrees_with_the_change_on_both_databases(any_database, open_r
     def ask(route):
         return any_database.request("GET", f"{path}/{route}").json()
 
-    assert ask("aliases/production/if-moved") == {"run": "run", "deleted": [1], "expiring": []}
+    changed = "aliases/production/if-changed"
+    assert (
+        ask(f"{changed}?to={run.name}@3") == ask(changed) == [{"run": "run", "deleted": [1], "expiring": []}]
+    )
+    assert ask(f"{changed}?to={run.name}@1") == [{"run": "run", "deleted": [], "expiring": []}]
     assert ask("runs/run/checkpoints/3/if-tag-moved?tag=t") == {"holders": [2], "deleted": [], "expiring": []}
     assert ask("runs/run/checkpoints/3/if-rewound")["diverged_step"] == 3
     assert ask("runs/run/checkpoints/3/if-deleted")["latest"] == [3, 2]

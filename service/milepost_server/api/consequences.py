@@ -6,7 +6,7 @@ Those that try the change out take the run's turn, so they need the role that th
 from fastapi import Response
 
 from milepost_core.protocol.aliases import AliasName
-from milepost_core.protocol.fields import Name, Version
+from milepost_core.protocol.fields import Label, Name, Version
 from milepost_server.api import routing
 from milepost_server.api.access import Caller
 from milepost_server.api.routing import private
@@ -54,6 +54,9 @@ def foresee_cancelling(caller: Caller, project: Name, run: Name) -> Response:
     return private(consequences.of_cancelling(caller.database, key, lease_secs))
 
 
-@router.get(_PROJECT + "/aliases/{alias}/if-moved")
-def foresee_moving_alias(caller: Caller, project: Name, alias: AliasName) -> Response:
-    return private(consequences.of_moving_alias(caller.database, caller.project(project, "write"), alias))
+@router.get(_PROJECT + "/aliases/{alias}/if-changed")
+def foresee_changing_alias(
+    caller: Caller, project: Name, alias: AliasName, to: Label | None = None
+) -> Response:
+    key = caller.project(project, "write")
+    return private(consequences.of_changing_alias(caller.database, key, alias, to))

@@ -70,7 +70,7 @@ def move(database: Database, project: ProjectKey, name: str, wanted: AliasChange
         if wanted.checkpoint is None:
             run, entry = _before_last_move(sql, project, name)
         else:
-            run, entry = _resolve(sql, project, wanted.checkpoint)
+            run, entry = resolve(sql, project, wanted.checkpoint)
         if before and before.entry_id == entry.id:
             return _describe(project, before)
         checkpoint, run_uid = f"{run}@{entry.version}", runs.row(sql, run).uid
@@ -181,7 +181,7 @@ def _check_expected(project: ProjectKey, name: str, row: Any, expected: str | No
     return now
 
 
-def _resolve(sql: sa.Connection, project: ProjectKey, reference: str) -> tuple[RunKey, Any]:
+def resolve(sql: sa.Connection, project: ProjectKey, reference: str) -> tuple[RunKey, Any]:
     if reference.partition("@")[0].partition("/")[0] != project.name:
         raise InvalidRequest(f"an alias names a checkpoint of its own project, as in {project.name}/RUN@12")
     if other := parse_alias(reference):
@@ -197,7 +197,7 @@ def _before_last_move(sql: sa.Connection, project: ProjectKey, name: str) -> tup
         raise Conflict(f"{project.name}@{name} named no checkpoint before its last move", "no_rollback")
     if not (found := _entry_of(sql, moves[1])):
         raise CheckpointNotFound(f"{checkpoint}, which {project.name}@{name} named before, has been deleted")
-    return _resolve(sql, project, f"{project.name}/{found.name}@{found.version}")
+    return resolve(sql, project, f"{project.name}/{found.name}@{found.version}")
 
 
 def _entry_of(sql: sa.Connection, event: Any) -> Any:

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from milepost_core.protocol.catalog import OFFLINE_PREFIX, VISITOR, NewAttempt, Selector
 from milepost_server.db import tables
-from milepost_server.db.catalog import attempts, entries, followers, health, retention, runs
+from milepost_server.db.catalog import aliases, attempts, entries, followers, health, retention, runs
 from milepost_server.db.catalog.holding import Holding
 from milepost_server.db.catalog.projects import ProjectKey
 from milepost_server.db.catalog.runs import RunKey
@@ -90,22 +90,31 @@ def of_cancelling(database: Database, run: RunKey, lease_secs: float) -> dict[st
         return _job(sql, run, lease_secs)
 
 
-def of_moving_alias(database: Database, project: ProjectKey, alias: str) -> dict[str, Any]:
-    """A move ends the protection of the checkpoint that the alias could be rolled back to, in `run`."""
+def of_changing_alias(
+    database: Database, project: ProjectKey, alias: str, to: str | None
+) -> list[dict[str, Any]]:
+    """Moving it to a checkpoint, or with None removing it. Each `run` that it guards has an answer."""
     own = {"project_id": project.id, "name": alias}
-    owner = (
+    owners = (
         sa.select(tables.runs.c.id, tables.runs.c.name)
-        .join(tables.entries)
-        .where(_entries.id.in_(sa.select(_aliases.previous_id).filter_by(**own)))
-        .where(tables.runs.c.name.is_not(None))
+        .join_from(tables.runs, tables.entries)
+        .join(tables.aliases, _entries.id.in_([_aliases.entry_id, _aliases.previous_id]))
+        .where(_aliases.project_id == project.id, _aliases.name == alias, tables.runs.c.name.is_not(None))
     )
     with database.read() as sql:
-        row = sql.execute(owner).first()
-    if row is None:
-        return {"run": None, "deleted": [], "expiring": []}
-    with _trial(database, RunKey(row.id, row.name, project)) as (sql, found):
-        sql.execute(sa.update(tables.aliases).filter_by(**own).values(previous_id=None))
-    return found | {"run": row.name}
+        rows = sql.execute(owners.distinct().order_by(tables.runs.c.name)).all()
+    answers = []
+    for row in rows:
+        with _trial(database, RunKey(row.id, row.name, project)) as (sql, found):
+            if to is None:
+                sql.execute(sa.delete(tables.aliases).filter_by(**own))
+            else:
+                moved = {"entry_id": aliases.resolve(sql, project, to)[1].id, "moved_at": time.time()}
+                sql.execute(
+                    sa.update(tables.aliases).filter_by(**own).values(previous_id=_aliases.entry_id, **moved)
+                )
+        answers.append(found | {"run": row.name})
+    return answers
 
 
 @contextlib.contextmanager

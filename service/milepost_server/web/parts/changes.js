@@ -113,22 +113,30 @@ export const deleteButton = (view, { version }) =>
     };
   });
 
-// `reference` is such as `project/run@12`. The alias moves only from where the dialog has said that it is.
+const aliasRoute = (root, project, name) => root + url`/projects/${project}/aliases/${name}`;
+
+// Each change to an alias says where it expects the alias, so that none undoes what somebody did meanwhile.
+async function foreseeMove({ get }, name, from, to) {
+  const [project, run, version] = parseReference(to);
+  const [entry, released] = await Promise.all([
+    get(`${runRoutes(project, run).v1}/checkpoints/${version}`, { tensor_names: false }),
+    from ? get(`${aliasRoute("ui", project, name)}/if-changed`, { to }) : [],
+  ]);
+  return consequences.ofMovingAlias(`${project}@${name}`, entry, from, released);
+}
+
+// `reference` is such as `project/run@12`.
 export const promoteButton = (view, reference) =>
   button(view, "button", "Promote", () => {
     const [input, name] = nameField({ list: "alias-names", placeholder: "production" });
     const suggestions = h("datalist", { id: "alias-names" });
-    const [project, run, version] = parseReference(reference);
-    const path = (root) => root + url`/projects/${project}/aliases`;
+    const [project] = parseReference(reference);
     let [opened, expected] = [null, null];
 
     async function open() {
-      const [aliases, entry] = await Promise.all([
-        everything(view.get, path("v1")),
-        view.get(`${runRoutes(project, run).v1}/checkpoints/${version}`, { tensor_names: false }),
-      ]);
+      const aliases = await everything(view.get, url`v1/projects/${project}/aliases`);
       suggestions.replaceChildren(...aliases.map((alias) => h("option", { value: alias.name })));
-      return { aliases, entry };
+      return aliases;
     }
 
     function reopen(error) {
@@ -141,20 +149,52 @@ export const promoteButton = (view, reference) =>
       content: [h("label.field", "Alias", input), suggestions],
       async foresee() {
         opened ??= open().catch(reopen);
-        const { aliases, entry } = await opened;
+        const aliases = await opened;
         if (!isName(name())) return misnamed(name(), "An alias");
         const from = aliases.find((alias) => alias.name === name())?.checkpoint;
         expected = from ?? "none";
-        const released = from && (await view.get(path("ui") + url`/${name()}/if-moved`));
-        return consequences.ofPromoting(`${project}@${name()}`, entry, from, released);
+        return foreseeMove(view, name(), from, reference);
       },
       verb: "Promote",
       act: () =>
-        call("PUT", path("v1") + url`/${name()}`, { body: { checkpoint: reference, expected } }).catch(
+        call("PUT", aliasRoute("v1", project, name()), { body: { checkpoint: reference, expected } }).catch(
           reopen,
         ),
     };
   });
+
+export function rollbackButton(view, name) {
+  const path = aliasRoute("v1", view.project, name);
+  let last;
+  const question = () => ({
+    title: `Roll back ${view.project}@${name}?`,
+    async foresee() {
+      last = (await everything(view.get, `${path}/history`)).at(-1);
+      if (last.previous) return foreseeMove(view, name, last.checkpoint, last.previous);
+      return { says: h("p", "It named no checkpoint before its last move."), impossible: true };
+    },
+    verb: "Roll back",
+    act: () => call("PUT", path, { body: { rollback: true, expected: last.checkpoint ?? "none" } }),
+  });
+  return button(view, "button", "Roll back", question, { "aria-label": `Roll back ${name}` });
+}
+
+export function removeAliasButton(view, name) {
+  const path = aliasRoute("v1", view.project, name);
+  let expected;
+  const question = () => ({
+    title: `Remove ${view.project}@${name}?`,
+    async foresee() {
+      ({ checkpoint: expected } = await view.get(path));
+      const released = await view.get(`${aliasRoute("ui", view.project, name)}/if-changed`);
+      return consequences.ofRemovingAlias(`${view.project}@${name}`, expected, released);
+    },
+    verb: "Remove",
+    danger: true,
+    act: () => call("DELETE", path, { query: { expected } }),
+  });
+  return button(view, "button.danger", "Remove", question, { "aria-label": `Remove ${name}` });
+}
 
 export const annotateButton = (view) =>
   button(view, "button", "Edit labels and notes", () => {

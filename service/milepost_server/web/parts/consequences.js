@@ -26,8 +26,11 @@ function retention({ deleted, expiring, run }) {
   ];
 }
 
-const spared = (found) =>
-  !found.deleted.length && !found.expiring.length && say("Retention will delete nothing because of this.");
+const spared = (...answers) =>
+  answers.every(({ deleted, expiring }) => !deleted.length && !expiring.length) &&
+  say("Retention will delete nothing because of this.");
+
+const deletesAny = (answers) => answers.some(({ deleted }) => deleted.length > 0);
 
 const silence = (state) =>
   state === "lost" ? "The job has fallen silent, but may be alive. " : "The job has not ended. ";
@@ -137,10 +140,10 @@ export function ofDelete(project, found, freed, forks) {
   };
 }
 
-// `from` is the checkpoint that the alias names now, if it exists.
-export function ofPromoting(alias, entry, from, released) {
-  if (from === `${entry.run}@${entry.version}`)
-    return { says: say(`${alias} names it already.`), impossible: true };
+// `from` is the checkpoint that the alias names now, if it exists. `released` has an answer for each run.
+export function ofMovingAlias(alias, entry, from, released) {
+  const to = `${entry.run}@${entry.version}`;
+  if (from === to) return { says: say(`${alias} names it already.`), impossible: true };
   const faults = [
     entry.has_nan && "has NaN",
     entry.damaged && "is damaged",
@@ -148,15 +151,24 @@ export function ofPromoting(alias, entry, from, released) {
   ].filter(Boolean);
   return {
     says: [
-      some(faults, () => warn(`This checkpoint ${listed(faults)}.`)),
+      some(faults, () => warn(`${to} ${listed(faults)}.`)),
       say(
         from
-          ? `${alias} moves from ${from}, and whatever loads or follows it gets this checkpoint. ` +
+          ? `${alias} moves from ${from} to ${to}, and so does whatever loads or follows it. ` +
               "Retention keeps the old one for seven days, for a rollback."
           : `${alias} is made. The checkpoint that it names cannot be deleted.`,
       ),
-      released && retention(released),
+      released.map((found) => retention({ ...found, expiring: [] })),
     ],
-    insist: (faults.length > 0 || released?.deleted.length > 0) && "Promote it all the same",
+    insist: (faults.length > 0 || deletesAny(released)) && "Move it all the same",
   };
 }
+
+export const ofRemovingAlias = (alias, checkpoint, released) => ({
+  says: [
+    say(`${alias} names ${checkpoint}. Loading it by that alias will fail, and the history stays.`),
+    released.map(retention),
+    spared(...released),
+  ],
+  insist: deletesAny(released) && "Remove it all the same",
+});
