@@ -1,5 +1,12 @@
 """What the frozen folders hold. Never change a value here: add to it for a new folder."""
 
+import datetime
+import decimal
+import fractions
+import hashlib
+import uuid
+
+import ml_dtypes
 import numpy as np
 
 from milepost import StepRecord
@@ -28,3 +35,26 @@ def files():
 
 def sharded():
     return {"rows": weights(0)[:35].reshape(5, 7), "columns": weights(5)[:35].reshape(5, 7)}
+
+
+# The folders of 0.2.0 and later also hold these.
+
+COMMAND = ["train.py", "--lr", "0.1"]
+WEBHOOK = "https://hooks.invalid/frozen"
+
+
+def model(nudge):
+    """The tensors are large enough for chunk format 2, and the moments suit its grid."""
+    noise = np.frombuffer(hashlib.shake_128(b"frozen").digest(1 << 18), "<u2")
+    weights = (noise & 0x81FF) + np.uint16(0x3C00) + (np.arange(len(noise)) % 50 == 0) * np.uint16(nudge)
+    scales = (noise[:256] & 15).astype(np.uint32)
+    exponents = 90 + scales[:, None] + scales[::-1]
+    moments = exponents << 23 | (noise[:65536].reshape(256, 256) & 7).astype(np.uint32) << 20
+    plain = [
+        decimal.Decimal("1.10"),
+        fractions.Fraction(1, 3),
+        uuid.UUID(int=7),
+        datetime.time(1, 2),
+        range(3),
+    ]
+    return {"weights": weights.view(ml_dtypes.bfloat16), "moments": moments.view(np.float32), "plain": plain}

@@ -1,5 +1,6 @@
-"""A program that was written against 0.1.0. It runs on that release's client."""
+"""A program that was written against 0.1.0. It runs on each release's own client."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 from milepost import ExperimentRun, RemoteCheckpointRecorder, Retention, StepRecord
 
 name, folder = sys.argv[1], Path(sys.argv[2])
-assert "milepost_core" not in sys.modules
+assert sys.modules["milepost"].__file__.startswith(os.environ["PYTHONPATH"])
 
 with ExperimentRun(name, config={"lr": 0.1}, retention=Retention(keep_last=3)) as run:
     recorder, state = RemoteCheckpointRecorder(run), {"w": np.zeros(1_000_000, np.float32)}

@@ -1,6 +1,6 @@
 """The promises made to programs, as lines of text, and the check that later code only adds to them.
 
-`surface/` has a folder for each release. `RECORD_SURFACE=0.2.0 make test` writes a new one, and never
+`surface/` has a folder for each release. `RECORD_SURFACE=VERSION make test` writes a new one, and never
 changes a file that exists.
 """
 

@@ -8,13 +8,24 @@ import typer
 
 from milepost import results
 from milepost.cli.main import app
+from milepost.filesystem import MilepostFileSystem
 from milepost_server.settings import Settings
 from tests.frozen import promises
 
+INTEGRATIONS = [
+    f"milepost.integrations.{name}" for name in ("accelerate", "dcp", "deepspeed", "fabric", "torch")
+]
 
-@pytest.mark.parametrize("module", ["milepost", "milepost.integrations.dcp", "milepost.integrations.torch"])
+
+@pytest.mark.parametrize("module", ["milepost", *INTEGRATIONS])
 def test_the_public_names_and_their_arguments_are_as_released(module):
     promises.check_module(importlib.import_module(module))
+
+
+def test_the_filesystem_takes_the_options_that_were_released():
+    """Its methods are those of fsspec, whose own suite checks them."""
+    lines = promises.describe(MilepostFileSystem, "MilepostFileSystem")
+    promises.check("milepost.filesystem.txt", (line for line in lines if "__init__" in line))
 
 
 def test_what_calls_return_has_the_fields_that_were_released():

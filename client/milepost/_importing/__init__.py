@@ -21,7 +21,7 @@ def import_run(
     token: str | None = None,
     dry_run: bool = False,
     history: bool = True,
-    on_checkpoint: Callable[[Imported, int, int], object] = lambda *_: None,
+    on_checkpoint: Callable[[Imported, int, int], object] | None = None,
 ) -> ImportReport:
     """Store the checkpoints of a folder or an S3 prefix in order of step, with the history in their logs.
 

@@ -24,7 +24,7 @@ def bring_in(
     run: Destination,
     report: ImportReport,
     history: bool,
-    on_checkpoint: Callable[[Imported, int, int], object],
+    on_checkpoint: Callable[[Imported, int, int], object] | None,
 ) -> None:
     export = Export.find(store)
     if export:
@@ -59,7 +59,8 @@ def bring_in(
         if imported.outcome != "known" and not report.dry_run:
             entry = run.save(store, checkpoint, logs.metrics_of(checkpoint, found_logs))
             imported.outcome, imported.version = "superseded" if entry.superseded else "added", entry.version
-        on_checkpoint(imported, number, len(plan))
+        if on_checkpoint:
+            on_checkpoint(imported, number, len(plan))
     if run.run:
         kept = run.versions()
         if gone := [each.path for each in report.checkpoints if each.version and each.version not in kept]:
