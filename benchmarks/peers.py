@@ -75,11 +75,11 @@ def compare(link, rounds, names):
         rows = []
         for name in names:
             tries = figures[task, name]
-            shares = [a.secs / b.secs for a, b in zip(tries, figures[task, YARDSTICK], strict=True)]
+            speeds = [b.secs / a.secs for a, b in zip(tries, figures[task, YARDSTICK], strict=True)]
             secs, own, machine, mib = map(statistics.median, zip(*tries, strict=True))
-            spread = f"{statistics.median(shares):.2f} ({min(shares):.2f} to {max(shares):.2f})"
+            spread = f"{statistics.median(speeds):.2f} ({min(speeds):.2f} to {max(speeds):.2f})"
             rows.append([name, spread, f"{secs:.2f}", f"{own:.1f}", f"{machine:.1f}", round(mib)])
-        headings = ["share of the time", "s", "client CPU s", "all CPU s", "MiB beyond the state"]
+        headings = ["times as fast", "s", "client CPU s", "all CPU s", "MiB beyond the state"]
         table([task.__name__.replace("_", " "), *headings], rows)
 
 

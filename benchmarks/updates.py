@@ -126,11 +126,11 @@ def compare(updates, full_every):
     for name, figures in found.items():
         secs, publishing, sizes = zip(*figures, strict=True)
         peer_secs = peer_secs or statistics.median(secs)
-        times = (statistics.median(secs) / peer_secs, *map(statistics.median, (secs, publishing)), max(secs))
+        times = (peer_secs / statistics.median(secs), *map(statistics.median, (secs, publishing)), max(secs))
         shares = (statistics.mean(sizes) / raw, min(sizes) / raw)
         rows.append([name, *(f"{each:.2f}" for each in times), *(f"{each:.1%}" for each in shares)])
     rows.append(["indices and values, not measured", *itertools.repeat("", 4), *[f"{SPARSE_SHARE:.1%}"] * 2])
-    headings = ["share of the time", "median s", "of which publishing", "slowest s", "mean bytes", "fewest"]
+    headings = ["times as fast", "median s", "of which publishing", "slowest s", "mean bytes", "fewest"]
     table([f"{updates} updates of {raw / 1e6:.0f} MB", *headings], rows)
 
 

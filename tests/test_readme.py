@@ -14,12 +14,22 @@ def test_the_example_trains_and_leaves_what_it_says(service):
         assert (run.analyze().num_steps, run.analyze().passes()) == (500, True)
 
 
+def links_of(page):
+    found = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_every_link_in_the_docs_leads_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [
-        page.parent / link
-        for page in pages
-        for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
-    ]
-    assert [link for link in links if not link.exists()] == []
-    assert set(pages[1:]) <= set(links)
+    links = [link for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")) for link in links_of(page)]
+    assert [path for path, _ in links if not path.exists()] == []
+    assert [(path, anchor) for path, anchor in links if anchor and anchor not in anchors_of(path)] == []
+
+
+def test_the_index_leads_to_every_page():
+    index = ROOT / "docs/README.md"
+    assert set(ROOT.glob("docs/*.md")) - {path for path, _ in links_of(index)} == {index}
