@@ -25,6 +25,19 @@ def test_an_update_merges_and_best_goes_by_it(any_database, open_recorder):
     assert recorder.entry(best=("acc", "max")).version == 2
 
 
+@pytest.mark.parametrize(("mode", "sign"), [("max", 1), ("min", -1)])
+def test_saved_and_logged_values_are_ranked_together(any_database, open_recorder, mode, sign):
+    recorder = open_recorder()
+    values = [("saved", 2), ("logged", 1), ("logged", 2), ("saved", 1), ("saved", 2), ("saved", 2)]
+    best = []
+    for step, (how, value) in enumerate([*values, ("logged", math.inf)], 1):
+        recorder.run.log_metrics(step, {"acc": sign * (value if how == "logged" else 9)})
+        recorder.run.flush()
+        recorder.record(step, step=step, metrics={"acc": sign * value} if how == "saved" else {})
+        best.append(recorder.entry(best=("acc", mode)).step)
+    assert best == [1, 1, 3, 3, 5, 6, 7]
+
+
 def test_concurrent_updates_lose_nothing(any_database, open_recorder, threads):
     (recorder := open_recorder()).record(1)
     list(threads.map(lambda n: recorder.update(1, metrics={f"m{n}": n}, metadata={f"m{n}": n}), range(24)))

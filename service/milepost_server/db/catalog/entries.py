@@ -41,8 +41,7 @@ def _pick(sql: sa.Connection, run: RunKey, selector: Selector) -> tuple[Any, dic
     first: Callable[[sa.Select[Any]], tuple[Any, dict[str, float]] | None] = functools.partial(_newest, sql)
     if selector.best:
         metric, mode = _ranking(sql, run, selector)
-        values = scores.saved(sql, run, metric) | scores.logged(sql, [run.id], metric)
-        first = functools.partial(_best, sql, metric, values, mode)
+        first = functools.partial(_best, sql, run, metric, mode)
         sought += [f"a value for {metric}"]
     if found := first(query.where(*_in_history(selector))):
         return found
@@ -252,14 +251,12 @@ def _newest(sql: sa.Connection, query: sa.Select[Any]) -> tuple[Any, dict[str, f
 
 
 def _best(
-    sql: sa.Connection, metric: str, values: Mapping[int, float], mode: Mode, query: sa.Select[Any]
+    sql: sa.Connection, run: RunKey, metric: str, mode: Mode, query: sa.Select[Any]
 ) -> tuple[Any, dict[str, float]] | None:
-    """Of equals, the newest is the best."""
-    newest_first = query.with_only_columns(entries.c.id).order_by(entries.c.version.desc())
-    if not (ids := [entry_id for entry_id in sql.scalars(newest_first) if entry_id in values]):
+    if (best := scores.best(sql, run, metric, mode, query)) is None:
         return None
-    best = (min if mode == "min" else max)(ids, key=values.__getitem__)
-    return sql.execute(sa.select(entries).filter_by(id=best)).one(), {metric: values[best]}
+    entry_id, value = best
+    return sql.execute(sa.select(entries).filter_by(id=entry_id)).one(), {metric: value}
 
 
 def _ranking(sql: sa.Connection, run: RunKey, selector: Selector) -> tuple[str, Mode]:

@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from milepost_core.protocol import wire
+from milepost_core.protocol.catalog import Mode
 from milepost_core.protocol.fields import MAX_METRICS
 from milepost_server.db.catalog import runs
 from milepost_server.db.catalog.runs import RunKey
@@ -84,6 +85,26 @@ def logged(sql: sa.Connection, run_ids: Sequence[int], metric: str, keep: bool =
         sql.execute(sa.update(entries).where(entries.c.id == sa.bindparam("entry")), batch)
         notes.note_entries(sql, run_ids[0], [each["entry"] for each in batch])
     return {entry_id: value for entry_id, value in values.items() if not math.isnan(value)}
+
+
+def best(
+    sql: sa.Connection, run: RunKey, metric: str, mode: Mode, among: sa.Select[Any]
+) -> tuple[int, float] | None:
+    """The id and the value of the best entry that a query finds. Of equals, the newest is the best.
+
+    The index ranks the saved values, so only the entries that go by a logged one are read.
+    """
+    among = among.with_only_columns(entries.c.id, entries.c.version)
+    own = scores.c.entry_id == entries.c.id, scores.c.run_id == run.id, scores.c.metric == metric
+    order = scores.c.value.asc() if mode == "min" else scores.c.value.desc(), entries.c.version.desc()
+    leader = among.add_columns(scores.c.value).where(*own).order_by(*order).limit(1)
+    rivals = [(row.version, row.id, row.value) for row in sql.execute(leader)]
+    if at_steps := logged(sql, [run.id], metric):
+        others = sql.execute(among.where(_unranked(metric)))
+        rivals += [(row.version, row.id, at_steps[row.id]) for row in others if row.id in at_steps]
+    if not rivals:
+        return None
+    return (min if mode == "min" else max)(sorted(rivals, reverse=True), key=lambda rival: rival[2])[1:]
 
 
 def of_entry(row: Any) -> dict[str, float]:
