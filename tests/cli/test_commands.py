@@ -78,6 +78,7 @@ def test_one_kind_of_name_serves_for_tag_pull_diff_and_rewind(run, open_run, tmp
     ] == pytest.approx(0.2)
     milepost("rewind", f"{run}@tag:good")
     assert [len(as_json("ls", run, *more)) for more in ([], ["--superseded"], ["--tag", "good"])] == [2, 3, 1]
+    assert [each["name"] for each in as_json("ls", run.split("/")[0], "--superseded")] == ["run"]
     assert as_json("tag", f"{run}@2", "good", "--remove")["tags"] == []
 
 

@@ -47,8 +47,8 @@ def ls(
     is_about_runs = (wanted, ordered) != (RunFilter(), RunOrder()) or metric or setting or limit
     if is_about_runs and ("/" in place or not place):
         raise InvalidRequest("those options pick and sort runs, so they go with `ls PROJECT`")
-    if (superseded or tag) and "/" not in place:
-        raise InvalidRequest("--tag and --superseded pick checkpoints, so they go with `ls PROJECT/RUN`")
+    if tag and "/" not in place:
+        raise InvalidRequest("--tag picks checkpoints, so it goes with `ls PROJECT/RUN`")
     if "/" in place:
         entries = list(connect_to(place).entries(superseded=superseded, tag=tag))
         headings = ("VERSION", "STEP", "NAME", "SAVED", "SIZE", "ADDED", "KIND", "TAGS", "METRICS")
