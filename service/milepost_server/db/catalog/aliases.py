@@ -100,16 +100,18 @@ def has_named(database: Database, project: ProjectKey, name: str, checkpoint: st
 
 def apply(sql: sa.Connection, event: Any) -> None:
     """Make the alias what an event of the log says. Recovery replays the log through this."""
-    own = {"project_id": event.project_id, "name": event.subject}
-    before = sql.execute(sa.delete(aliases).filter_by(**own).returning(aliases)).first()
-    if found := _entry_of(sql, event):
-        previous_id = before.entry_id if before else None
-        moved = {
-            "entry_id": found.id,
-            "previous_id": previous_id,
-            "number": event.number,
-            "moved_at": event.at,
-        }
+    found = _entry_of(sql, event)
+    point(sql, event.project_id, event.subject, found.id if found else None, event.number, event.at)
+
+
+def point(
+    sql: sa.Connection, project_id: int, name: str, entry_id: int | None, number: int, at: float
+) -> None:
+    """Write the alias's row alone, with nothing logged or announced. With no entry, remove it."""
+    own = {"project_id": project_id, "name": name}
+    previous_id = sql.scalar(sa.delete(aliases).filter_by(**own).returning(aliases.c.entry_id))
+    if entry_id is not None:
+        moved = {"entry_id": entry_id, "previous_id": previous_id, "number": number, "moved_at": at}
         sql.execute(sa.insert(aliases).values(own | moved))
 
 

@@ -94,9 +94,8 @@ def of_changing_alias(
     database: Database, project: ProjectKey, alias: str, to: str | None
 ) -> list[dict[str, Any]]:
     """Moving it to a checkpoint, or with None removing it. Each `run` that it guards has an answer."""
-    own = {"project_id": project.id, "name": alias}
     owners = (
-        sa.select(tables.runs.c.id, tables.runs.c.name)
+        sa.select(tables.runs.c.id, tables.runs.c.name, _aliases.number)
         .join_from(tables.runs, tables.entries)
         .join(tables.aliases, _entries.id.in_([_aliases.entry_id, _aliases.previous_id]))
         .where(_aliases.project_id == project.id, _aliases.name == alias, tables.runs.c.name.is_not(None))
@@ -106,13 +105,8 @@ def of_changing_alias(
     answers = []
     for row in rows:
         with _trial(database, RunKey(row.id, row.name, project)) as (sql, found):
-            if to is None:
-                sql.execute(sa.delete(tables.aliases).filter_by(**own))
-            else:
-                moved = {"entry_id": aliases.resolve(sql, project, to)[1].id, "moved_at": time.time()}
-                sql.execute(
-                    sa.update(tables.aliases).filter_by(**own).values(previous_id=_aliases.entry_id, **moved)
-                )
+            entry_id = None if to is None else aliases.resolve(sql, project, to)[1].id
+            aliases.point(sql, project.id, alias, entry_id, row.number, time.time())
         answers.append(found | {"run": row.name})
     return answers
 
