@@ -41,7 +41,7 @@ def _pick(sql: sa.Connection, run: RunKey, selector: Selector) -> tuple[Any, dic
     first: Callable[[sa.Select[Any]], tuple[Any, dict[str, float]] | None] = functools.partial(_newest, sql)
     if selector.best:
         metric, mode = _ranking(sql, run, selector)
-        first = functools.partial(_best, sql, run, metric, mode)
+        first = functools.partial(scores.best, sql, run, metric, mode, scores.logged(sql, [run.id], metric))
         sought += [f"a value for {metric}"]
     if found := first(query.where(*_in_history(selector))):
         return found
@@ -248,15 +248,6 @@ def erase(sql: sa.Connection, ids: Collection[int]) -> Sequence[int]:
 def _newest(sql: sa.Connection, query: sa.Select[Any]) -> tuple[Any, dict[str, float]] | None:
     row = sql.execute(query.order_by(entries.c.version.desc()).limit(1)).first()
     return None if row is None else (row, {})
-
-
-def _best(
-    sql: sa.Connection, run: RunKey, metric: str, mode: Mode, query: sa.Select[Any]
-) -> tuple[Any, dict[str, float]] | None:
-    if (best := scores.best(sql, run, metric, mode, query)) is None:
-        return None
-    entry_id, value = best
-    return sql.execute(sa.select(entries).filter_by(id=entry_id)).one(), {metric: value}
 
 
 def _ranking(sql: sa.Connection, run: RunKey, selector: Selector) -> tuple[str, Mode]:

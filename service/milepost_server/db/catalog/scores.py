@@ -88,23 +88,30 @@ def logged(sql: sa.Connection, run_ids: Sequence[int], metric: str, keep: bool =
 
 
 def best(
-    sql: sa.Connection, run: RunKey, metric: str, mode: Mode, among: sa.Select[Any]
-) -> tuple[int, float] | None:
-    """The id and the value of the best entry that a query finds. Of equals, the newest is the best.
+    sql: sa.Connection,
+    run: RunKey,
+    metric: str,
+    mode: Mode,
+    at_steps: Mapping[int, float],
+    query: sa.Select[Any],
+) -> tuple[Any, dict[str, float]] | None:
+    """The row of the best entry that a query finds, and its value. Of equals, the newest is the best.
 
-    The index ranks the saved values, so only the entries that go by a logged one are read.
+    The index ranks the saved values, and the best of them competes with `at_steps`, which is from `logged`.
     """
-    among = among.with_only_columns(entries.c.id, entries.c.version)
+    among = query.with_only_columns(entries.c.id, entries.c.version)
     own = scores.c.entry_id == entries.c.id, scores.c.run_id == run.id, scores.c.metric == metric
     order = scores.c.value.asc() if mode == "min" else scores.c.value.desc(), entries.c.version.desc()
     leader = among.add_columns(scores.c.value).where(*own).order_by(*order).limit(1)
     rivals = [(row.version, row.id, row.value) for row in sql.execute(leader)]
-    if at_steps := logged(sql, [run.id], metric):
+    if at_steps:
         others = sql.execute(among.where(_unranked(metric)))
         rivals += [(row.version, row.id, at_steps[row.id]) for row in others if row.id in at_steps]
     if not rivals:
         return None
-    return (min if mode == "min" else max)(sorted(rivals, reverse=True), key=lambda rival: rival[2])[1:]
+    pick = min if mode == "min" else max
+    _, entry_id, value = pick(sorted(rivals, reverse=True), key=lambda rival: rival[2])
+    return sql.execute(sa.select(entries).filter_by(id=entry_id)).one(), {metric: value}
 
 
 def of_entry(row: Any) -> dict[str, float]:
